@@ -80,7 +80,7 @@ fn a_question_goes_to_the_caller_of_its_era_and_only_that_agent_can_answer() {
     std::thread::spawn(move || other_era.send());
     assert_eq!(wait_for("the refusal", || answers("e").into_iter().nth(1))["error"]["code"], -32601);
     let offered = debugger.requests_of("initialize");
-    assert_eq!(offered[1].json["params"]["capabilities"], json!({}));
+    assert_eq!(offered.last().unwrap().json["params"]["capabilities"], json!({}));
 }
 
 #[test]

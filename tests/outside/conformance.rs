@@ -186,3 +186,29 @@ fn a_modern_client_of_a_legacy_server_lacks_only_its_questions() {
         assert_headers_are_checked(&verdicts);
     }
 }
+
+#[test]
+fn a_modern_tasks_changes_reach_the_agent_that_started_it_and_no_other() {
+    let chain = Chain::to_fixture("modern", &[EVERY_TOOL, EVERY_REQUEST]);
+    let [alice, bob] = ["alice", "bob"].map(|name| chain.gate.bearer(name, "viewer"));
+    let ask = |agent: &Mcp, method, params| {
+        let capabilities = json!({"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}});
+        http::modern(agent, method, params, capabilities)
+    };
+    // It waits for an answer, so it can't end before anyone listens.
+    let call = json!({"name": "confirm_delete", "arguments": {"filename": "a"}});
+    let id = Answer::of(ask(&alice, "tools/call", call)).result()["taskId"].clone();
+    let [(mut hers, granted), (_his, refused)] = [&alice, &bob].map(|agent| {
+        let filter = json!({"notifications": {"taskIds": [id]}});
+        let mut events = http::Events::of(ask(agent, "subscriptions/listen", filter));
+        let granted = events.next().unwrap()["params"]["notifications"].clone();
+        (events, granted)
+    });
+    assert_eq!((granted, refused), (json!({"taskIds": [id]}), json!({})));
+
+    let answers = json!({"confirm": {"action": "accept", "content": {"confirm": true}}});
+    Answer::of(ask(&alice, "tasks/update", json!({"taskId": id, "inputResponses": answers}))).result();
+    let last = hers.find(|news| news["params"]["status"] == "completed").unwrap();
+    assert_eq!((&last["method"], &last["params"]["taskId"]), (&json!("notifications/tasks"), &id));
+    assert_has(&last["params"]["result"]["content"], "accept");
+}

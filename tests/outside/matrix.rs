@@ -224,3 +224,24 @@ fn an_event_of_the_x64dbg_double_reaches_a_listening_client() {
     let event = events.find(|event| event["method"] == "notifications/message").unwrap();
     assert_eq!(event["params"], json!({"level": "info", "data": "breakpoint at 401000", "logger": "x64dbg"}));
 }
+
+#[test]
+fn a_stdio_server_is_offered_elicitation_only_for_clients_of_its_era() {
+    const ASKS: &str = "trigger-elicitation-request";
+    let config = format!(
+        "[upstreams.everything]\ncommand = [{}, {}, 'stdio']\nclasses.read = ['*']\nclient_requests = ['elicitation']",
+        quoted(installed("node/bin/node")),
+        quoted(installed("node_modules/@modelcontextprotocol/server-everything/dist/index.js")),
+    );
+    let gate = Gate::start(Home::with_config(&config), &[]);
+    let mut agent = gate.bearer("a", "viewer");
+    wait_until("the tool that asks", || agent.tools().contains(&ASKS.into()));
+
+    // The server has this tool only in a session whose client can answer.
+    let modern = http::modern(&agent, "tools/call", json!({"name": ASKS}), json!({"elicitation": {}}));
+    Answer::of(modern).is_tool_error("not found");
+
+    agent.initialize();
+    let mut events = http::Events::of(agent.post(http::call(ASKS, json!({})).to_string()));
+    assert!(events.any(|message| message["method"] == "elicitation/create"));
+}

@@ -231,6 +231,11 @@ impl UpstreamTable {
                 .map_err(|cause| Problem::new(written.span(), cause))?;
             Ok(Spanned::new(written.span(), call))
         };
+        if self.shared && !self.client_requests.is_empty() && !matches!(transport, Transport::Http(_)) {
+            return Err(problem(
+                "over stdio or a socket, a server that all agents share can't say whom it asks; leave out `shared` or `client_requests`",
+            ));
+        }
         Ok(UpstreamConfig {
             name: parse_name(name.get_ref()).map_err(|cause| problem(&cause))?,
             endpoint: Endpoint {

@@ -164,7 +164,8 @@ impl Relay {
     fn pass_on(self: &Arc<Self>, message: PeerMessage) {
         match message {
             // A task's status can carry requests too.
-            PeerMessage::Notification { params, .. } if params.get("inputRequests").is_some() => {}
+            PeerMessage::Notification { params, .. }
+                if !self.gate.allowed.admit_all(params.get("inputRequests")) => {}
             PeerMessage::Notification { method, params }
                 if Notice::METHODS.contains(&&*method)
                     || ["notifications/progress", ACKNOWLEDGED].contains(&&*method) =>

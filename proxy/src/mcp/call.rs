@@ -112,8 +112,8 @@ impl Visit {
         approved: Option<Class>,
     ) -> Result<Outcome, Stop> {
         let (audit, agent) = (&self.gate.audit, &*self.caller.agent);
-        let (session, view) = match member.upstream.ready(&agent.id).await {
-            Ok((session, view)) => (session.for_client(self.client.revision), view),
+        let (session, view) = match member.upstream.ready(&self.tenant()).await {
+            Ok(ready) => ready,
             Err(failure) => return Ok(self.not_sent(asked, &failure.for_agent(member.view.name()).message)),
         };
         let Some(definition) = view.tool(tool).filter(|_| view.shows(&self.role, tool)) else {

@@ -84,7 +84,7 @@ impl Visit {
         let visible = async |family: &Family, member: &Member| {
             let pages = async {
                 member.upstream.noting(
-                    member.upstream.session(Some(self.agent_id())).await?.pages(query, &member.view).await,
+                    member.upstream.session(Some(&self.tenant())).await?.pages(query, &member.view).await,
                 )
             };
             let mut entries = Vec::new();
@@ -172,7 +172,7 @@ impl Visit {
     ) -> Outcome {
         let Member { upstream, view, .. } = member;
         let ask = async || {
-            let session = upstream.session(Some(self.agent_id())).await?.for_client(self.client.revision);
+            let session = upstream.session(Some(&self.tenant())).await?;
             upstream
                 .noting(self.bridged(&session, view, subject, carried, Errand::Query(query, params)).await)
         };

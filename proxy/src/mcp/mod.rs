@@ -35,7 +35,7 @@ use crate::{
     gate::GateRef,
     identity::Caller,
     protocol::{Asks, Revision},
-    upstream::{Failure, Query, View},
+    upstream::{Failure, Query, Tenant, View},
     wire::{Outcome, RpcError, code},
 };
 
@@ -100,6 +100,10 @@ impl Visit {
         &self.caller.agent.id
     }
 
+    fn tenant(&self) -> Tenant {
+        Tenant { agent: self.caller.agent.clone(), is_modern: self.client.revision.is_modern() }
+    }
+
     fn catalog(&self) -> Arc<Catalog> {
         self.gate.settings().catalog(&self.scope)
     }
@@ -137,14 +141,13 @@ impl Visit {
         let catalog = self.catalog();
         let is_alone = catalog.members().count() == 1;
         let refresh = |member: &catalog::Member| {
-            let (view, upstream, agent) =
-                (member.view.clone(), member.upstream.clone(), self.agent_id().to_owned());
+            let (view, upstream, tenant) = (member.view.clone(), member.upstream.clone(), self.tenant());
             let patience = if is_alone && view.listing.is_none() { Duration::MAX } else { LIST_PATIENCE };
             // One that was slow the last time is not waited for again while it still is.
             let is_skipped = upstream.is_lagging() && patience == LIST_PATIENCE;
             // A task of its own, so that an upstream that we stop waiting for still finishes starting.
             let task =
-                (!is_skipped).then(|| tokio::spawn(async move { upstream.refresh(Some(&agent)).await }));
+                (!is_skipped).then(|| tokio::spawn(async move { upstream.refresh(Some(&tenant)).await }));
             let upstream = member.upstream.clone();
             async move {
                 let failure = match async { tokio::time::timeout(patience, task?).await.ok()?.ok() }.await {
@@ -163,7 +166,7 @@ impl Visit {
 
     /// Waits for the upstreams that have not answered yet.
     async fn settle(&self) {
-        self.refresh(|view| view.listing.is_none()).await;
+        self.refresh(|view| !view.has_answered(self.client.revision.is_modern())).await;
     }
 
     fn refuse_if_paused(&self, event: Event, name: &str, params: &Json) -> Result<(), RpcError> {

@@ -67,7 +67,15 @@ impl Visit {
             Notice::RESOURCE_UPDATED => uri(notice).is_some_and(|uri| {
                 self.role.may_read(uri) && view.profile().is_some_and(|profile| profile.knows_resource(uri))
             }),
-            _ => self.owns_task(&notice.params, view.name()),
+            // A task's status can carry requests.
+            _ => {
+                self.owns_task(&notice.params, view.name())
+                    && self
+                        .client
+                        .asks
+                        .and(view.config.endpoint.client_requests)
+                        .admit_all(notice.params.get("inputRequests"))
+            }
         }
     }
 
@@ -127,6 +135,10 @@ impl Visit {
             granted.set("resourceSubscriptions", Json::Array(uris.iter().map(|uri| (*uri).into()).collect()));
         }
 
+        let tasks = self.watch_tasks(filter.get("taskIds").map_or(&[], Json::items)).await;
+        if !tasks.is_empty() {
+            granted.set("taskIds", Json::Array(tasks.iter().map(|id| (*id).into()).collect()));
+        }
         let meta = Json::object([(key::SUBSCRIPTION, id.clone())]);
         let send = async |method: &str, params: Json| {
             let mut params = if params == Json::Null { Json::object([]) } else { params };
@@ -138,10 +150,16 @@ impl Visit {
                 .await?;
             loop {
                 let notice = self.next_notice(&mut notices).await;
-                if methods.contains(&notice.method)
-                    || (notice.method == Notice::RESOURCE_UPDATED
-                        && uri(&notice).is_some_and(|uri| uris.contains(uri)))
-                {
+                let is_wanted = match notice.method {
+                    Notice::RESOURCE_UPDATED => uri(&notice).is_some_and(|uri| uris.contains(uri)),
+                    Notice::MODERN_TASK => notice
+                        .params
+                        .get("taskId")
+                        .and_then(Json::as_str)
+                        .is_some_and(|id| tasks.contains(&id)),
+                    method => methods.contains(&method),
+                };
+                if is_wanted {
                     send(notice.method, notice.params).await?;
                 }
             }

@@ -4,7 +4,9 @@ use breakgate_policy::Json;
 
 use super::{
     Visit,
+    catalog::Member,
     message::{Carried, unknown_method},
+    presence::MOST_KEPT,
 };
 use crate::{
     audit::Event,
@@ -34,6 +36,7 @@ impl Visit {
     }
 
     pub(super) async fn task(&self, query: Query, id: &str, carried: &Carried) -> Outcome {
+        self.settle().await;
         self.check_tasks_offered(query)?;
         let (params, catalog) = (Json::object([("taskId", id.into())]), self.catalog());
         self.throttle(Event::Read, query.method(), &params)?;
@@ -50,6 +53,24 @@ impl Visit {
         self.query(member, query, id, &params, carried).await
     }
 
+    /// Has the upstreams tell of those of these tasks that are the agent's, and returns them.
+    pub(super) async fn watch_tasks<'a>(&self, wanted: &'a [Json]) -> Vec<&'a str> {
+        let mut watched = Vec::new();
+        for Member { upstream, view, .. } in self.catalog().served().filter(|_| self.client.takes_tasks) {
+            let is_kept_here =
+                |id: &&str| self.presence.tasks.read(id, |keeper| keeper == view.name()) == Some(true);
+            let own: Vec<_> =
+                wanted.iter().take(MOST_KEPT).filter_map(Json::as_str).filter(is_kept_here).collect();
+            if !own.is_empty()
+                && let Ok(session) = upstream.session(Some(&self.tenant())).await
+            {
+                session.watch_tasks(&own, view).await;
+                watched.extend(own);
+            }
+        }
+        watched
+    }
+
     pub(super) async fn list_tasks(&self) -> Outcome {
         self.check_tasks_offered(Query::ListTasks)?;
         let mut own = Vec::new();
@@ -57,7 +78,7 @@ impl Visit {
             let list = async {
                 for page in member
                     .upstream
-                    .session(Some(self.agent_id()))
+                    .session(Some(&self.tenant()))
                     .await?
                     .pages(Query::ListTasks, &member.view)
                     .await?

@@ -145,13 +145,18 @@ impl Asks {
 
     /// The same for the requests inside a modern result.
     pub fn admit_all_in(self, result: &Shallow<'_>) -> bool {
+        !result.has("inputRequests")
+            || result.tree("inputRequests").is_some_and(|requests| self.admit_all(Some(&requests)))
+    }
+
+    pub fn admit_all(self, input_requests: Option<&Json>) -> bool {
         let is_admitted = |(_, request): &(String, Json)| {
             request
                 .get("method")
                 .and_then(Json::as_str)
                 .is_some_and(|method| self.admit(method, request.get("params")))
         };
-        !result.has("inputRequests")
-            || matches!(result.tree("inputRequests"), Some(Json::Object(requests)) if requests.iter().all(is_admitted))
+        input_requests
+            .is_none_or(|requests| matches!(requests, Json::Object(each) if each.iter().all(is_admitted)))
     }
 }

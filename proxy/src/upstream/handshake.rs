@@ -11,6 +11,7 @@ use super::{
     inbox::Inbox,
     lines::LineLink,
     session::ServerInfo,
+    tenancy::Lane,
     tree,
 };
 use crate::{
@@ -21,6 +22,7 @@ use crate::{
 
 /// A link that has not said anything yet.
 struct Opened {
+    lane: Lane,
     wire: Arc<Wire>,
     answers: tokio::sync::mpsc::Receiver<bytes::Bytes>,
     legacy_stream: Option<Messages>,
@@ -28,24 +30,22 @@ struct Opened {
 
 impl Upstream {
     /// Debuggers are of the legacy era, so that is tried first, then the modern one, then the old transport.
-    pub(super) async fn shake_hands(&self, view: &View) -> Result<Session, Failure> {
-        let (profile, asks) = (view.profile(), view.config.endpoint.client_requests);
-        let opened = self.open_link(view, false).await?;
-        let refusal = match initialize(&opened.wire, asks, profile).await {
-            Ok(server) => {
-                let mut session = opened.into_session(server, profile);
-                // What a server asks of a client passes only within one era, so modern clients get a session of
-                // their own: a modern one, or else one in which nothing can be asked.
-                if asks != Asks::NONE && matches!(view.config.endpoint.transport, Transport::Http(_)) {
-                    let twin = self.open_link(view, false).await?;
-                    let server = match discover(&twin.wire, profile).await {
-                        Ok(server) => server,
-                        Err(_) => initialize(&twin.wire, Asks::NONE, profile).await?,
-                    };
-                    session.modern_twin = Some(Arc::new(twin.into_session(server, profile)));
-                }
-                return Ok(session);
+    ///
+    /// The modern lane has a modern session if it can, and else one in which nothing can be asked.
+    pub(super) async fn shake_hands(&self, view: &View, lane: Lane) -> Result<Session, Failure> {
+        let (profile, mut asks) = (view.profile(), view.config.endpoint.client_requests);
+        let mut opened = self.open_link(view, lane, false).await?;
+        if lane == Lane::Modern {
+            asks = Asks::NONE;
+            match discover(&opened.wire, profile).await {
+                Ok(server) => return Ok(opened.into_session(server, profile)),
+                Err(Failure::Declined(_)) => {}
+                // Some servers end at a request that comes before `initialize`.
+                Err(_) => opened = self.open_link(view, lane, false).await?,
             }
+        }
+        let refusal = match initialize(&opened.wire, asks, profile).await {
+            Ok(server) => return Ok(opened.into_session(server, profile)),
             Err(refusal @ Failure::Declined(_)) => refusal,
             Err(failure) => return Err(failure),
         };
@@ -55,7 +55,7 @@ impl Upstream {
         if !matches!(view.config.endpoint.transport, Transport::Http(_)) {
             return Err(refusal);
         }
-        let mut opened = self.open_link(view, true).await?;
+        let mut opened = self.open_link(view, lane, true).await?;
         let (Some(mut events), inbox) = (opened.legacy_stream.take(), opened.wire.inbox.clone()) else {
             return Err(refusal);
         };
@@ -71,7 +71,7 @@ impl Upstream {
         Ok(session)
     }
 
-    async fn open_link(&self, view: &View, legacy_transport: bool) -> Result<Opened, Failure> {
+    async fn open_link(&self, view: &View, lane: Lane, legacy_transport: bool) -> Result<Opened, Failure> {
         let (inbox, answers) =
             Inbox::new(view.name(), self.around.notices.clone(), self.tools_are_stale.clone());
         let mut legacy_stream = None;
@@ -89,14 +89,14 @@ impl Upstream {
             }
             (_, pool) => Link::Http(HttpLink::new(pool.expect("every address has its pool"))),
         };
-        Ok(Opened { wire: Arc::new(Wire { link, inbox }), answers, legacy_stream })
+        Ok(Opened { lane, wire: Arc::new(Wire { link, inbox }), answers, legacy_stream })
     }
 }
 
 impl Opened {
     fn into_session(self, server: ServerInfo, profile: Option<&Arc<Profile>>) -> Session {
-        let (Self { wire, mut answers, .. }, profile) = (self, profile.cloned());
-        let session = Session::new(wire.clone(), server);
+        let (Self { wire, mut answers, lane, .. }, profile) = (self, profile.cloned());
+        let session = Session::new(wire.clone(), server, lane);
         session.run_alongside(async move {
             while let Some(answer) = answers.recv().await {
                 let _ = wire.tell(answer, profile.as_ref()).await;

@@ -9,11 +9,11 @@ mod lines;
 mod loopback;
 mod session;
 mod set_up;
+mod tenancy;
 mod token;
 mod view;
 
 use std::{
-    collections::HashMap,
     net::SocketAddr,
     sync::{
         Arc,
@@ -24,7 +24,7 @@ use std::{
 
 pub use adapter::Extras;
 use anyhow::Result;
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use breakgate_policy::Detection;
 pub use failure::Failure;
 pub use inbox::{Notice, Questions, Watch};
@@ -34,6 +34,8 @@ use parking_lot::Mutex;
 
 pub use session::{Query, Session, tree};
 pub use set_up::Turn;
+pub use tenancy::Tenant;
+use tenancy::{Lane, Sessions};
 use tokio::sync::broadcast;
 use view::Listing;
 pub use view::{Tool, View, idle_settings};
@@ -48,7 +50,6 @@ use crate::{
 
 /// For the handshake, the tool list and `on_start` together.
 const OPENING_TIME: Duration = Duration::from_secs(55);
-const MOST_CHILDREN: usize = 32;
 
 /// What upstreams need of the rest of the gate.
 pub struct Surroundings {
@@ -66,10 +67,9 @@ pub struct Upstream {
     tools_are_stale: Arc<AtomicBool>,
     /// A list that was given up on is still under way.
     is_lagging: AtomicBool,
-    /// The session that all share, or else one that waits for the next agent. Held while one is opened.
-    common: tokio::sync::Mutex<Option<Arc<Session>>>,
-    /// By enrolment.
-    private: Mutex<HashMap<String, Arc<Session>>>,
+    /// By lane.
+    sessions: [Sessions; 2],
+    in_modern_lane: Arc<ArcSwapOption<session::ServerInfo>>,
     /// Why it is out of service, and when that was last found.
     outage: Mutex<Option<(Failure, Instant)>>,
 }
@@ -88,8 +88,8 @@ impl Upstream {
             pool,
             is_lagging: false.into(),
             tools_are_stale: Arc::default(),
-            common: Default::default(),
-            private: Mutex::default(),
+            sessions: Default::default(),
+            in_modern_lane: Arc::default(),
             outage: Mutex::default(),
         }))
     }
@@ -144,90 +144,18 @@ impl Upstream {
         self.pool.as_ref()?.dialer.dial().await.err().filter(|failure| matches!(failure, Failure::Exposed(_)))
     }
 
-    /// The agent's session, opened now if need be. With no agent, the one that waits for the next.
-    pub async fn session(&self, agent: Option<&str>) -> Result<Arc<Session>, Failure> {
-        let own = || self.private.lock().get(agent?).filter(|session| session.is_alive()).cloned();
-        let shared = || {
-            self.common
-                .try_lock()
-                .ok()?
-                .clone()
-                .filter(|session| session.is_alive() && self.is_shared(session))
-        };
-        if let Some(session) = own().or_else(shared) {
-            return Ok(session);
-        }
-        let open = async {
-            let mut common = self.common.lock().await;
-            if let Some(session) = own() {
-                return Ok(session);
-            }
-            let session = match common.take().filter(|session| session.is_alive()) {
-                Some(session) => session,
-                None => self.open().await?,
-            };
-            match agent.filter(|_| !self.is_shared(&session)) {
-                Some(agent) => {
-                    session.give_to(agent);
-                    self.private.lock().insert(agent.to_owned(), session.clone());
-                }
-                None => *common = Some(session.clone()),
-            }
-            Ok(session)
-        };
-        let too_slow =
-            |_| Err(Failure::Down(format!("it did not finish starting in {} s", OPENING_TIME.as_secs())));
-        self.noting(tokio::time::timeout(OPENING_TIME, Box::pin(open)).await.unwrap_or_else(too_slow))
-    }
-
-    fn is_shared(&self, session: &Session) -> bool {
-        self.view.load().config.endpoint.shared || !session.can_be_private()
-    }
-
-    async fn open(&self) -> Result<Arc<Session>, Failure> {
-        let view = self.view();
-        if self.pool.is_none() && self.private.lock().len() >= MOST_CHILDREN {
-            return Err(Failure::Declined(format!(
-                "has {MOST_CHILDREN} processes already, one for each agent. Revoke some agents, or set `shared = true`"
-            )));
-        }
-        let start = async {
-            let session = self.shake_hands(&view).await?;
-            self.list_tools(&session).await?;
-            let view = self.view();
-            if self.around.audit.is_some() {
-                for side in [Some(&session), session.modern_twin.as_deref()].into_iter().flatten() {
-                    side.start_listening(view.profile()).await;
-                }
-            }
-            self.run_on_start(&session).await?;
-            if let Some(twin) = session.modern_twin.as_ref().filter(|twin| twin.can_be_private()) {
-                self.run_on_start(twin).await?;
-            }
-            Ok(Arc::new(session))
-        };
-        // Whatever goes wrong this early keeps every agent out, and no call of theirs has run.
-        let session = start.await.map_err(|failure: Failure| match failure {
-            Failure::Lost(cause) => Failure::Unusable(format!("it did not start as an MCP server: {cause}")),
-            Failure::Declined(cause) => Failure::Unusable(format!("it {cause}")),
-            Failure::SessionGone => Failure::Unusable("it ended while it was starting".into()),
-            outage => outage,
-        })?;
-        let was_out = self.outage.lock().take().is_some();
-        if was_out || (view.listing.is_none() && view.config.expected_profile.is_some()) {
-            tracing::info!("{} is reachable", printable(&view.label()));
-            self.announce_change();
-        }
-        Ok(session)
-    }
-
     /// Asks for the tool list again.
-    pub async fn refresh(&self, agent: Option<&str>) -> Result<(), Failure> {
-        let listed = async { self.noting(self.list_tools(&*self.session(agent).await?).await) };
+    pub async fn refresh(&self, tenant: Option<&Tenant>) -> Result<(), Failure> {
+        // There is one list for all, so it always comes by the same lane.
+        let lister = tenant.filter(|_| self.lane(tenant) == Lane::Usual);
+        let listed = async {
+            self.noting(self.list_tools(&*self.session(lister).await?).await)?;
+            self.session(tenant).await.map(drop)
+        };
         let listed =
             match tokio::time::timeout(OPENING_TIME, listed).await.unwrap_or_else(|_| Err(Failure::busy())) {
                 // Opening a session lists the tools.
-                Err(Failure::SessionGone) => self.session(agent).await.map(drop),
+                Err(Failure::SessionGone) => self.session(lister).await.map(drop),
                 listed => listed,
             };
         self.is_lagging.store(false, Relaxed);
@@ -235,11 +163,11 @@ impl Upstream {
     }
 
     /// The agent's session, and a view that is no older than the upstream's last word of a change.
-    pub async fn ready(&self, agent: &str) -> Result<(Arc<Session>, Arc<View>), Failure> {
+    pub async fn ready(&self, tenant: &Tenant) -> Result<(Arc<Session>, Arc<View>), Failure> {
         if self.tools_are_stale.load(Relaxed) {
-            Box::pin(self.refresh(Some(agent))).await?;
+            Box::pin(self.refresh(Some(tenant))).await?;
         }
-        Ok((self.session(Some(agent)).await?, self.view()))
+        Ok((self.session(Some(tenant)).await?, self.view()))
     }
 
     async fn list_tools(&self, session: &Session) -> Result<(), Failure> {
@@ -257,7 +185,7 @@ impl Upstream {
             {
                 break;
             }
-            let listing = Listing::parse(session, pages)?;
+            let listing = Listing::parse(session, self.in_modern_lane.clone(), pages)?;
             // Before anything is pinned: what has a debugger's name and port need not be one.
             if let (Some(expected), ProfileChoice::Detect(profiles)) =
                 (before.config.expected_profile, &before.config.profile)
@@ -330,41 +258,19 @@ impl Upstream {
         let _ = self.around.notices.send(Notice::for_all(Notice::TOOLS_CHANGED));
     }
 
-    /// Housekeeping: ends the sessions of agents that have gone, and looks for an upstream that is out.
-    pub fn tend(self: &Arc<Self>, is_enrolled: impl Fn(&str) -> bool) {
-        self.private.lock().retain(|agent, session| is_enrolled(agent) && session.is_alive());
-        self.pool.iter().for_each(|pool| pool.close_idle());
-        // Starting a process costs more than knocking at a port.
-        let pause = Duration::from_secs(if self.pool.is_some() { 1 } else { 30 });
-        let is_due = self.outage.lock().as_ref().is_some_and(|(_, since)| since.elapsed() >= pause);
-        let is_new = self.view.load().listing.is_none() && self.outage().is_none();
-        if let Ok(mut common) = self.common.try_lock()
-            && (is_due
-                || is_new
-                || (self.pool.is_some() && common.as_ref().is_some_and(|session| !session.is_alive())))
-        {
-            *common = None;
-            let upstream = self.clone();
-            tokio::spawn(async move { upstream.session(None).await.map(drop) });
-        }
-    }
-
     /// x64dbg 1.0 lists more tools once a target is loaded, and does not say so. So after a call that may have
     /// loaded or closed one, the list is read again.
     pub fn recheck_tools(self: &Arc<Self>, session: Arc<Session>) {
         let upstream = self.clone();
         tokio::spawn(async move {
             let before = upstream.view();
-            if upstream.list_tools(&session).await.is_ok() && !upstream.has_view(&before) {
+            let listed = match session.lane {
+                Lane::Usual => upstream.list_tools(&session).await,
+                Lane::Modern => upstream.refresh(None).await,
+            };
+            if listed.is_ok() && !upstream.has_view(&before) {
                 upstream.announce_change();
             }
         });
-    }
-
-    /// Ends every session. Returns whether a child process may still be winding down.
-    pub fn close(&self) -> bool {
-        self.private.lock().clear();
-        let _ = self.common.try_lock().map(|mut common| common.take());
-        self.pool.is_none()
     }
 }

@@ -1,7 +1,6 @@
 //! One MCP session with an upstream.
 
 use std::{
-    collections::BTreeSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,12 +10,14 @@ use std::{
 
 use breakgate_policy::{Json, Profile};
 use bytes::Bytes;
+use indexmap::IndexSet;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     Failure, View,
     adapter::{Extras, Link, Request, Wire, in_passing},
+    tenancy::Lane,
 };
 use crate::{
     audit::Recorded,
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const MOST_PAGES: usize = 1000;
+/// Past this many resources or tasks, the one that was asked for longest ago is no longer watched.
+const MOST_WATCHED: usize = 4096;
 const REOPENING_PAUSE: Duration = Duration::from_secs(1);
 
 /// The requests that run no tool. There is no other way to an upstream than these and [`Session::call`].
@@ -96,15 +99,32 @@ impl ServerInfo {
 pub struct Session {
     pub(super) wire: Arc<Wire>,
     pub server: Arc<ServerInfo>,
-    /// The same server, as modern clients meet it.
-    pub modern_twin: Option<Arc<Session>>,
+    pub(super) lane: Lane,
     has_failed: AtomicBool,
     /// Stops the session's tasks.
     ending: CancellationToken,
-    /// The URIs that a modern upstream is asked to watch, and what stops the request that asks.
-    listening: Mutex<(BTreeSet<String>, Option<DropGuard>)>,
+    listening: Mutex<Listening>,
     /// Held while a call's set-up is still to follow, so that no other call gets in before it.
     pub setting_up: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// What a modern upstream is asked to tell of.
+#[derive(Default)]
+struct Listening {
+    uris: IndexSet<String>,
+    tasks: IndexSet<String>,
+    /// Stops the request that asks.
+    request: Option<DropGuard>,
+}
+
+/// Returns whether it is new.
+fn add_watched(watched: &mut IndexSet<String>, name: &str) -> bool {
+    let is_new = !watched.shift_remove(name);
+    if watched.len() >= MOST_WATCHED {
+        watched.shift_remove_index(0);
+    }
+    watched.insert(name.to_owned());
+    is_new
 }
 
 impl Drop for Session {
@@ -122,11 +142,11 @@ impl Drop for Session {
 }
 
 impl Session {
-    pub(super) fn new(wire: Arc<Wire>, server: ServerInfo) -> Self {
+    pub(super) fn new(wire: Arc<Wire>, server: ServerInfo, lane: Lane) -> Self {
         Self {
             wire,
             server: Arc::new(server),
-            modern_twin: None,
+            lane,
             has_failed: false.into(),
             ending: CancellationToken::new(),
             listening: Mutex::default(),
@@ -139,9 +159,7 @@ impl Session {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.modern_twin.as_ref().is_none_or(|twin| twin.is_alive())
-            && !self.has_failed.load(Relaxed)
-            && self.wire.inbox.is_open()
+        !self.has_failed.load(Relaxed) && self.wire.inbox.is_open()
     }
 
     /// No further call is given this session.
@@ -155,14 +173,7 @@ impl Session {
     }
 
     pub fn give_to(&self, agent: &str) {
-        for session in [Some(self), self.modern_twin.as_deref()].into_iter().flatten() {
-            let _ = session.wire.inbox.owner.set(agent.to_owned());
-        }
-    }
-
-    /// The side of the server that is of the client's era, if it has one.
-    pub fn for_client(self: Arc<Self>, revision: Revision) -> Arc<Self> {
-        self.modern_twin.clone().filter(|_| revision.is_modern()).unwrap_or(self)
+        let _ = self.wire.inbox.owner.set(agent.to_owned());
     }
 
     /// Sends a fresh serialisation of the call that was judged and recorded.
@@ -187,18 +198,22 @@ impl Session {
         extras: &Extras,
     ) -> Result<Outcome, Failure> {
         if query == Query::Subscribe && self.server.is_modern() {
-            let is_new = self
-                .listening
-                .lock()
-                .0
-                .insert(params.get("uri").and_then(Json::as_str).unwrap_or_default().to_owned());
-            if is_new {
+            let uri = params.get("uri").and_then(Json::as_str).unwrap_or_default();
+            if add_watched(&mut self.listening.lock().uris, uri) {
                 self.subscribe_anew(view.profile()).await;
             }
             return Ok(Ok("{}".into()));
         }
         let params: Vec<_> = params.members().iter().map(|(name, value)| (name.as_str(), value)).collect();
         self.exchange(query.method(), &params, extras, &[], view.profile()).await
+    }
+
+    /// Has a modern upstream tell of these tasks' changes.
+    pub async fn watch_tasks(&self, ids: &[&str], view: &View) {
+        let added = ids.iter().filter(|id| add_watched(&mut self.listening.lock().tasks, id)).count();
+        if added > 0 && self.server.is_modern() {
+            self.subscribe_anew(view.profile()).await;
+        }
     }
 
     /// Every page of a list, as it came.
@@ -272,15 +287,24 @@ impl Session {
 
     /// Replaces the standing request to a modern upstream, once the new one is acknowledged.
     async fn subscribe_anew(&self, profile: Option<&Arc<Profile>>) {
-        let uris = Json::Array(self.listening.lock().0.iter().map(|uri| uri.as_str().into()).collect());
-        let lists = ["toolsListChanged", "promptsListChanged", "resourcesListChanged"]
-            .map(|list| (list.to_owned(), Json::Bool(true)));
-        let filter =
-            Json::Object(lists.into_iter().chain([("resourceSubscriptions".to_owned(), uris)]).collect());
+        let mut filter = Json::object(
+            ["toolsListChanged", "promptsListChanged", "resourcesListChanged"]
+                .map(|list| (list, Json::Bool(true))),
+        );
+        let names = |watched: &IndexSet<String>| {
+            Json::Array(watched.iter().map(|name| name.as_str().into()).collect())
+        };
+        filter.set("resourceSubscriptions", names(&self.listening.lock().uris));
+        let tasks = names(&self.listening.lock().tasks);
+        let takes_tasks = !tasks.items().is_empty();
+        if takes_tasks {
+            filter.set("taskIds", tasks);
+        }
         let (wire, profile, stop) = (self.wire.clone(), profile.cloned(), self.ending.child_token());
         let acknowledged = self.wire.inbox.acknowledged.notified();
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
-            let (params, extras) = ([("notifications", &filter)], Extras::default());
+            let (params, extras) =
+                ([("notifications", &filter)], Extras { takes_tasks, ..Extras::default() });
             let listen = || Request {
                 method: "subscriptions/listen",
                 params: &params,
@@ -294,7 +318,7 @@ impl Session {
             }
         }));
         let _ = tokio::time::timeout(REOPENING_PAUSE, acknowledged).await;
-        self.listening.lock().1 = Some(stop.drop_guard());
+        self.listening.lock().request = Some(stop.drop_guard());
     }
 
     async fn exchange(

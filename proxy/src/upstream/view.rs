@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, fs, path::Path, sync::Arc};
 
+use arc_swap::ArcSwapOption;
 use breakgate_policy::{
     Classifier, Detection, Disk, Json, Paths, Platform, Problem, Profile, Role, ToolCall, did_you_mean,
 };
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     config::{Config, ProfileChoice, Transport, UpstreamConfig},
-    protocol::mirror::Marked,
+    protocol::{Asks, mirror::Marked},
     secret::sha256,
     store::{Pin, Store},
 };
@@ -23,8 +24,8 @@ use crate::{
 /// An upstream's answer to `tools/list`.
 pub struct Listing {
     pub server: Arc<ServerInfo>,
-    /// The same server in the modern era, if it is met in both.
-    pub twin: Option<Arc<ServerInfo>>,
+    /// The same server as the modern lane meets it, once a client has gone that way.
+    in_modern_lane: Arc<ArcSwapOption<ServerInfo>>,
     /// As they came, to see at a glance that nothing has changed.
     pub pages: Vec<Bytes>,
     pub tools: IndexMap<String, Tool>,
@@ -42,7 +43,11 @@ pub struct Tool {
 }
 
 impl Listing {
-    pub fn parse(session: &Session, pages: Vec<Bytes>) -> Result<Self, Failure> {
+    pub fn parse(
+        session: &Session,
+        in_modern_lane: Arc<ArcSwapOption<ServerInfo>>,
+        pages: Vec<Bytes>,
+    ) -> Result<Self, Failure> {
         let mut tools = IndexMap::new();
         for page in &pages {
             let Some(Json::Array(definitions)) = tree(page)?.take("tools") else {
@@ -67,12 +72,7 @@ impl Listing {
                 tools.entry(name).or_insert(tool);
             }
         }
-        Ok(Self {
-            server: session.server.clone(),
-            twin: session.modern_twin.as_ref().map(|twin| twin.server.clone()),
-            pages,
-            tools,
-        })
+        Ok(Self { server: session.server.clone(), in_modern_lane, pages, tools })
     }
 }
 
@@ -233,10 +233,21 @@ impl View {
         !self.has_changed(tool) && role.lists(tool, &self.classifier)
     }
 
+    pub(super) fn has_modern_lane(&self) -> bool {
+        self.config.endpoint.client_requests != Asks::NONE
+    }
+
+    /// Whether it has said what it offers to clients of that era.
+    pub fn has_answered(&self, is_modern: bool) -> bool {
+        self.listing.as_ref().is_some_and(|listing| {
+            !(is_modern && self.has_modern_lane()) || listing.in_modern_lane.load().is_some()
+        })
+    }
+
     /// Whether the server has a capability, or may turn out to.
     pub fn may_offer(&self, capability: &[&str]) -> bool {
         self.listing.as_ref().is_none_or(|listing| {
-            [Some(&listing.server), listing.twin.as_ref()]
+            [Some(&listing.server), listing.in_modern_lane.load().as_ref()]
                 .into_iter()
                 .flatten()
                 .any(|server| server.has(capability))

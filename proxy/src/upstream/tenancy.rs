@@ -1,0 +1,146 @@
+//! Who has which session with an upstream: opening one, handing it over, and ending it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+use super::{Failure, OPENING_TIME, Session, Upstream};
+use crate::{store::Agent, text::printable};
+
+const MOST_CHILDREN: usize = 32;
+
+/// An agent, and the era of the client that it uses.
+#[derive(Clone)]
+pub struct Tenant {
+    pub agent: Arc<Agent>,
+    pub is_modern: bool,
+}
+
+/// What a server may ask of a client is settled when a session opens, and passes only within one era. So
+/// where it may ask anything, modern clients have sessions of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Usual,
+    Modern,
+}
+
+#[derive(Default)]
+pub struct Sessions {
+    /// The session that all share, or else one that waits for the next agent. Held while one is opened.
+    common: tokio::sync::Mutex<Option<Arc<Session>>>,
+    /// By enrolment.
+    private: Mutex<HashMap<String, Arc<Session>>>,
+}
+
+impl Upstream {
+    pub(super) fn lane(&self, tenant: Option<&Tenant>) -> Lane {
+        let is_apart = tenant.is_some_and(|tenant| tenant.is_modern) && self.view.load().has_modern_lane();
+        if is_apart { Lane::Modern } else { Lane::Usual }
+    }
+
+    /// The tenant's session, opened now if need be. With no tenant, the one that waits for the next.
+    pub async fn session(&self, tenant: Option<&Tenant>) -> Result<Arc<Session>, Failure> {
+        let (lane, agent) = (self.lane(tenant), tenant.map(|tenant| &*tenant.agent));
+        let Sessions { common, private } = &self.sessions[lane as usize];
+        let own = || private.lock().get(&agent?.id).filter(|session| session.is_alive()).cloned();
+        let shared = || {
+            common.try_lock().ok()?.clone().filter(|session| session.is_alive() && self.is_shared(session))
+        };
+        if let Some(session) = own().or_else(shared) {
+            return Ok(session);
+        }
+        let open = async {
+            let mut common = common.lock().await;
+            if let Some(session) = own() {
+                return Ok(session);
+            }
+            let session = match common.take().filter(|session| session.is_alive()) {
+                Some(session) => session,
+                None => self.open(lane).await?,
+            };
+            match agent.filter(|_| !self.is_shared(&session)) {
+                Some(agent) => {
+                    session.give_to(&agent.id);
+                    private.lock().insert(agent.id.clone(), session.clone());
+                }
+                None => *common = Some(session.clone()),
+            }
+            Ok(session)
+        };
+        let too_slow =
+            |_| Err(Failure::Down(format!("it did not finish starting in {} s", OPENING_TIME.as_secs())));
+        self.noting(tokio::time::timeout(OPENING_TIME, Box::pin(open)).await.unwrap_or_else(too_slow))
+    }
+
+    fn is_shared(&self, session: &Session) -> bool {
+        self.view.load().config.endpoint.shared || !session.can_be_private()
+    }
+
+    async fn open(&self, lane: Lane) -> Result<Arc<Session>, Failure> {
+        let view = self.view();
+        let in_use: usize = self.sessions.iter().map(|sessions| sessions.private.lock().len()).sum();
+        if self.pool.is_none() && in_use >= MOST_CHILDREN {
+            return Err(Failure::Declined(format!(
+                "has {MOST_CHILDREN} processes already, one for each agent. Revoke some agents, or set `shared = true`"
+            )));
+        }
+        let start = async {
+            let session = self.shake_hands(&view, lane).await?;
+            match lane {
+                Lane::Usual => self.list_tools(&session).await?,
+                Lane::Modern => self.in_modern_lane.store(Some(session.server.clone())),
+            }
+            if self.around.audit.is_some() {
+                session.start_listening(self.view().profile()).await;
+            }
+            // Without sessions, both lanes lead to one debugger, which has had these calls.
+            if lane == Lane::Usual || session.can_be_private() {
+                self.run_on_start(&session).await?;
+            }
+            Ok(Arc::new(session))
+        };
+        // Whatever goes wrong this early keeps every agent out, and no call of theirs has run.
+        let session = start.await.map_err(|failure: Failure| match failure {
+            Failure::Lost(cause) => Failure::Unusable(format!("it did not start as an MCP server: {cause}")),
+            Failure::Declined(cause) => Failure::Unusable(format!("it {cause}")),
+            Failure::SessionGone => Failure::Unusable("it ended while it was starting".into()),
+            outage => outage,
+        })?;
+        let was_out = self.outage.lock().take().is_some();
+        if was_out || (view.listing.is_none() && view.config.expected_profile.is_some()) {
+            tracing::info!("{} is reachable", printable(&view.label()));
+            self.announce_change();
+        }
+        Ok(session)
+    }
+
+    /// Housekeeping: ends the sessions of agents that have gone, and looks for an upstream that is out.
+    pub fn tend(self: &Arc<Self>, is_enrolled: impl Fn(&str) -> bool) {
+        for sessions in &self.sessions {
+            sessions.private.lock().retain(|agent, session| is_enrolled(agent) && session.is_alive());
+        }
+        self.pool.iter().for_each(|pool| pool.close_idle());
+        // Starting a process costs more than knocking at a port.
+        let pause = Duration::from_secs(if self.pool.is_some() { 1 } else { 30 });
+        let is_due = self.outage.lock().as_ref().is_some_and(|(_, since)| since.elapsed() >= pause);
+        let is_new = self.view.load().listing.is_none() && self.outage().is_none();
+        if let Ok(mut common) = self.sessions[Lane::Usual as usize].common.try_lock()
+            && (is_due
+                || is_new
+                || (self.pool.is_some() && common.as_ref().is_some_and(|session| !session.is_alive())))
+        {
+            *common = None;
+            let upstream = self.clone();
+            tokio::spawn(async move { upstream.session(None).await.map(drop) });
+        }
+    }
+
+    /// Ends every session. Returns whether a child process may still be winding down.
+    pub fn close(&self) -> bool {
+        for Sessions { common, private } in &self.sessions {
+            private.lock().clear();
+            let _ = common.try_lock().map(|mut common| common.take());
+        }
+        self.pool.is_none()
+    }
+}
