@@ -10,8 +10,9 @@ use aws_lc_rs::{
     encoding::{AsDer, Pkcs8V1Der},
 };
 use rcgen::{
-    BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose, NameConstraints, PublicKeyData, SerialNumber,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, CidrSubnet, DnType,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
+    PublicKeyData, SerialNumber,
 };
 use rustls::{
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, pem::PemObject},
@@ -32,6 +33,12 @@ pub struct Authority {
     key: KeyPair,
     names: Vec<String>,
     certificate_pem: String,
+}
+
+pub struct IssuedToClient {
+    pub der: Vec<u8>,
+    /// The certificate, then its key if that was made here.
+    pub pem: String,
 }
 
 impl Authority {
@@ -102,6 +109,33 @@ impl Authority {
         params.not_before = rcgen::date_time_ymd(1990, 1, 1);
         params.not_after = rcgen::date_time_ymd(2099, 12, 31);
         params
+    }
+
+    /// A client certificate, for the key of a PEM signing request or else for a new one. Nothing else of a
+    /// request is used. It has the authority's dates, since its enrolment says how long it counts.
+    pub fn issue_to_client(&self, name: &str, request: Option<&str>) -> Result<IssuedToClient, Error> {
+        let (mut params, own) = (CertificateParams::default(), self.params());
+        // Not as the common name, which OpenSSL would hold against the authority's constraints on host names.
+        params.distinguished_name.push(DnType::CommonName, "breakgate agent");
+        params.distinguished_name.push(DnType::OrganizationalUnitName, name);
+        params.serial_number = Some(serial_number()?);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params.use_authority_key_identifier_extension = true;
+        (params.not_before, params.not_after) = (own.not_before, own.not_after);
+        let issuer = Issuer::new(own, &self.key);
+        let (certificate, key) = match request.map(CertificateSigningRequestParams::from_pem) {
+            Some(Ok(request)) => (params.signed_by(&request.public_key, &issuer)?, String::new()),
+            Some(Err(error)) => {
+                return Err(Error::Own(format!("it is not a PEM signing request that can be used: {error}")));
+            }
+            None => {
+                let key = KeyPair::try_from(&Self::new_key()?[..])?;
+                (params.signed_by(&key, &issuer)?, key.serialize_pem())
+            }
+        };
+        Ok(IssuedToClient { der: certificate.der().to_vec(), pem: certificate.pem() + &key })
     }
 
     /// A leaf for all of the authority's names, on a new key that is never stored.

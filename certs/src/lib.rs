@@ -1,6 +1,7 @@
 //! The gate's certificate authority, the leaves that it serves, and the pin that agents hold.
 
 mod authority;
+mod client;
 mod own;
 mod pin;
 mod public;
@@ -8,10 +9,11 @@ mod resolver;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use authority::Authority;
+pub use authority::{Authority, IssuedToClient};
+pub use client::{ClientAuthority, Holder};
 pub use own::OwnCertificate;
 pub use pin::Pin;
-pub use public::{Order, PublicCertificate, public_client_config};
+pub use public::{Order, PublicCertificate, client_config_with, public_client_config};
 pub use resolver::{ACME_PROTOCOL, Resolver};
 use rustls::crypto::{CryptoProvider, GetRandomFailed, SecureRandom};
 

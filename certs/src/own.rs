@@ -8,6 +8,7 @@ use std::{
 };
 
 use rustls::{
+    RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::CertifiedKey,
 };
@@ -49,16 +50,30 @@ fn stamps(chain_file: &Path, key_file: &Path) -> Stamps {
     [chain_file, key_file].map(|file| fs::metadata(file).and_then(|about| about.modified()).ok())
 }
 
-fn read(chain_file: &Path, key_file: &Path) -> Result<Arc<CertifiedKey>, Error> {
-    let text = |file: &Path| match fs::read_to_string(file) {
+fn text(file: &Path) -> Result<String, Error> {
+    match fs::read_to_string(file) {
         Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
         Err(error) => Err(Error::Own(format!("{} can't be read as PEM text: {error}", file.display()))),
-    };
-    let (chain_name, key_name) = (chain_file.display(), key_file.display());
-    let chain =
-        CertificateDer::pem_slice_iter(text(chain_file)?.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
-    let chain = chain.filter(|chain| !chain.is_empty());
-    let chain = chain.ok_or_else(|| Error::Own(format!("{chain_name} holds no PEM certificate")))?;
+    }
+}
+
+fn read_certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let all = CertificateDer::pem_slice_iter(text(file)?.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
+    all.filter(|all| !all.is_empty())
+        .ok_or_else(|| Error::Own(format!("{} holds no PEM certificate", file.display())))
+}
+
+pub(crate) fn read_roots(file: &Path) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    let added = read_certificates(file)?.into_iter().try_for_each(|root| roots.add(root));
+    added.map(|()| roots).map_err(|error| {
+        Error::Own(format!("{} holds a certificate that can't be used: {error}", file.display()))
+    })
+}
+
+fn read(chain_file: &Path, key_file: &Path) -> Result<Arc<CertifiedKey>, Error> {
+    let (chain, chain_name, key_name) =
+        (read_certificates(chain_file)?, chain_file.display(), key_file.display());
     // The parser's own error could quote the key.
     let key = PrivateKeyDer::from_pem_slice(text(key_file)?.as_bytes())
         .map_err(|_| Error::Own(format!("{key_name} holds no unencrypted PEM private key")))?;

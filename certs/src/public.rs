@@ -76,7 +76,15 @@ pub(crate) fn challenge_certificate(name: &str, digest: &[u8]) -> Result<Certifi
 
 /// A client that trusts the system's roots, or those that `SSL_CERT_FILE` names.
 pub fn public_client_config() -> Result<ClientConfig, Error> {
-    let mut roots = RootCertStore::empty();
+    with_system_roots(RootCertStore::empty())
+}
+
+/// The same, and the authorities in a PEM file.
+pub fn client_config_with(file: &std::path::Path) -> Result<ClientConfig, Error> {
+    with_system_roots(crate::own::read_roots(file)?)
+}
+
+fn with_system_roots(mut roots: RootCertStore) -> Result<ClientConfig, Error> {
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     let builder =
         ClientConfig::builder_with_provider(crate::provider()).with_safe_default_protocol_versions()?;

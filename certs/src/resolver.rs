@@ -9,12 +9,13 @@ use std::{
 
 use rustls::{
     ServerConfig,
-    server::{ClientHello, ResolvesServerCert},
+    server::{ClientHello, NoClientAuth, ResolvesServerCert, danger::ClientCertVerifier},
     sign::CertifiedKey,
 };
 
 use crate::{
-    Authority, Error, OwnCertificate, PIN_HOLDER, PublicCertificate, authority::LEAF_LIFETIME, lock, public,
+    Authority, Error, OwnCertificate, PIN_HOLDER, PublicCertificate, authority::LEAF_LIFETIME,
+    client::Possession, lock, public,
 };
 
 /// The ALPN protocol of an authority that checks a challenge. Nothing is served over it.
@@ -79,9 +80,18 @@ impl Resolver {
     }
 
     pub fn server_config(self: &Arc<Self>) -> Result<ServerConfig, Error> {
+        self.config_with(Arc::new(NoClientAuth))
+    }
+
+    /// For a port of its own, since a browser that is asked for a certificate prompts its user.
+    pub fn config_that_asks_clients(self: &Arc<Self>) -> Result<ServerConfig, Error> {
+        self.config_with(Arc::new(Possession(crate::provider().signature_verification_algorithms)))
+    }
+
+    fn config_with(self: &Arc<Self>, clients: Arc<dyn ClientCertVerifier>) -> Result<ServerConfig, Error> {
         let builder =
             ServerConfig::builder_with_provider(crate::provider()).with_safe_default_protocol_versions()?;
-        let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
+        let mut config = builder.with_client_cert_verifier(clients).with_cert_resolver(self.clone());
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), ACME_PROTOCOL.to_vec()];
         Ok(config)
     }

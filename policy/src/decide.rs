@@ -15,6 +15,7 @@ use crate::{
 };
 
 static NO_RULE: LazyLock<Arc<str>> = LazyLock::new(|| "no rule allows it".into());
+static SCOPE_RULE: LazyLock<Arc<str>> = LazyLock::new(|| "it is outside the token's scope".into());
 static BEARER_RULE: LazyLock<Arc<str>> =
     LazyLock::new(|| "a Bearer caller's host calls always wait for the operator".into());
 
@@ -189,7 +190,7 @@ impl Role {
         classifier.outcomes(tool).any(|outcome| self.is_open(tool, classifier, outcome))
     }
 
-    fn is_open(&self, tool: &str, classifier: &Classifier, classed: Classed) -> bool {
+    pub(crate) fn is_open(&self, tool: &str, classifier: &Classifier, classed: Classed) -> bool {
         self.at_best(tool, classifier, classed, false).0 != Verdict::Deny
     }
 
@@ -221,6 +222,9 @@ impl Role {
         bearer: bool,
         holds: impl Fn(&Rule) -> Holds,
     ) -> (Verdict, &'a Arc<str>) {
+        if !self.scopes.iter().all(|scope| scope.admits(tool, prefixes, classed)) {
+            return (Verdict::Deny, &SCOPE_RULE);
+        }
         let (mut granted_by, mut asked_by) = (None, None);
         for rule in self.rules(tool, prefixes, classed.class) {
             if rule.verdict == Verdict::Deny {
@@ -245,11 +249,16 @@ impl Role {
 
     /// Tells an agent why a tool that it can see was refused, and what would pass.
     fn advice(&self, call: &ToolCall, classed: Classed, classifier: &Classifier) -> String {
-        let (tool, class, role) = (&call.name, classed.class, &self.name);
+        let role = if self.scopes.is_empty() {
+            format!("`{}`", self.name)
+        } else {
+            format!("`{}`, within this token's scope,", self.name)
+        };
+        let (tool, class) = (&call.name, classed.class);
         let conditional =
             self.rules(tool, &classifier.prefixes, class).filter(|rule| !rule.conditions.is_empty());
         let conditions: Vec<_> = conditional.map(|rule| Condition::describe(&rule.conditions)).collect();
-        let only_when = format!("The role `{role}` may call it when {}.", conditions.join(", or when "));
+        let only_when = format!("The role {role} may call it when {}.", conditions.join(", or when "));
         if self.is_open(tool, classifier, classed) {
             return format!("{tool} was refused for its arguments. {only_when}");
         }
@@ -261,7 +270,7 @@ impl Role {
         open.dedup();
         let form = if classed.guarded { "" } else { " outside the tool's guarded forms" };
         let mut words = format!(
-            "{tool} was refused: with these arguments it is a `{class}` call{form}, which the role `{role}` may \
+            "{tool} was refused: with these arguments it is a `{class}` call{form}, which the role {role} may \
              not make. The role has the guarded {} forms.",
             open.join(", ")
         );

@@ -4,6 +4,7 @@
 //! verdict. [`Role::decide`] is the only source of a [`Permit`], and a permit owns the call that was
 //! judged. This crate does no I/O.
 
+mod claims;
 mod class;
 mod classifier;
 mod condition;
@@ -17,9 +18,11 @@ mod profiles;
 mod proposal;
 mod role;
 mod rule;
+mod scope;
 mod shape;
 mod syntax;
 
+pub use claims::Claims;
 pub use class::Class;
 pub use classifier::{ClassGlobs, Classed, Classifier};
 pub use decide::{Context, Decision, Permit, Reason, Refused, ToolCall, Verdict};
@@ -30,3 +33,4 @@ pub use profile::{Profile, ProfileSpec, SetUp};
 pub use profiles::{Detection, Profiles};
 pub use proposal::Proposal;
 pub use role::{DEFAULT_CALLS_PER_MINUTE, DEFAULT_ROLE, Role, RoleSpec, Roles};
+pub use scope::Scope;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::{
-    Class, Classifier, Problem, Verdict, did_you_mean,
+    Class, Classifier, Problem, Scope, Verdict, did_you_mean,
     idle::why_idle,
     rule::{NamePattern, Rule, RuleSpec, Selector},
 };
@@ -40,8 +40,9 @@ pub struct Role {
     pub name: String,
     pub calls_per_minute: NonZeroU32,
     /// Rules that name one tool, so that a thousand of them cost what one does.
-    by_tool: HashMap<String, Vec<Arc<Rule>>>,
-    by_class_or_glob: Vec<Arc<Rule>>,
+    by_tool: Arc<HashMap<String, Vec<Arc<Rule>>>>,
+    by_class_or_glob: Arc<Vec<Arc<Rule>>>,
+    pub(crate) scopes: Arc<[Scope]>,
 }
 
 impl Role {
@@ -50,17 +51,25 @@ impl Role {
         Self {
             name: name.to_owned(),
             calls_per_minute: DEFAULT_CALLS_PER_MINUTE,
-            by_tool: HashMap::new(),
-            by_class_or_glob: Vec::new(),
+            by_tool: Arc::default(),
+            by_class_or_glob: Arc::default(),
+            scopes: Arc::default(),
         }
+    }
+
+    /// The same rules, for calls that are within every one of these scopes.
+    pub fn within(&self, scopes: &Arc<[Scope]>) -> Self {
+        let scopes =
+            if self.scopes.is_empty() { scopes.clone() } else { [&*self.scopes, scopes].concat().into() };
+        Self { scopes, ..self.clone() }
     }
 
     fn add(&mut self, rule: Arc<Rule>) {
         match &rule.selector {
             Selector::Tools(NamePattern::Exact(tool)) => {
-                self.by_tool.entry(tool.clone()).or_default().push(rule)
+                Arc::make_mut(&mut self.by_tool).entry(tool.clone()).or_default().push(rule)
             }
-            _ => self.by_class_or_glob.push(rule),
+            _ => Arc::make_mut(&mut self.by_class_or_glob).push(rule),
         }
     }
 

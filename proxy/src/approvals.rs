@@ -91,13 +91,16 @@ impl Approvals {
         &self,
         agent: &Arc<Agent>,
         upstream: &Arc<Upstream>,
+        behind_gate: Option<&str>,
         asked: Refused,
     ) -> Result<Ticket<'_>, String> {
         self.drop_lapsed(|_| true);
         let ((waiter, answer), mut requests, view) =
             (oneshot::channel(), self.requests.lock(), upstream.view());
+        let place = behind_gate.map_or(view.label(), |inner| format!("{}/{inner}", view.name()));
         let earlier = requests.iter().position(|request| {
             (request.agent.id == agent.id && request.upstream.as_ptr() == Arc::as_ptr(upstream))
+                && request.shown.upstream == place
                 && (request.call == asked.call && request.shown.class == asked.class && !request.has_waiter())
         });
         if let Some(index) = earlier {
@@ -114,8 +117,8 @@ impl Approvals {
                 "A call that needs approval can have {LARGEST_ARGUMENTS} bytes of arguments. Split it up."
             ))
         } else {
-            let is_full =
-                requests.iter().filter(|request| request.agent.id == agent.id).count() >= MOST_PER_AGENT;
+            let is_full = requests.iter().filter(|request| request.agent.account == agent.account).count()
+                >= MOST_PER_AGENT;
             is_full.then(|| {
                 format!("{MOST_PER_AGENT} of your calls wait for the operator already. Wait for those.")
             })
@@ -137,7 +140,7 @@ impl Approvals {
                 id: id.clone(),
                 agent: agent.name.clone(),
                 role: agent.role.clone(),
-                upstream: view.label(),
+                upstream: place,
                 rule: asked.rule.to_string(),
                 lapses_at: now + LIFETIME,
                 tool,

@@ -229,3 +229,22 @@ fn each_fault_in_a_token_request_is_refused_for_its_own_cause() {
     assert_eq!(with_assertion(&assertion).status, 200);
     with_assertion(&assertion).is_oauth_error(400, "invalid_client", "used before");
 }
+
+#[test]
+fn a_proof_that_signs_a_body_serves_no_other() {
+    let debugger = Double::like("x64dbg");
+    let gate = Gate::before(&debugger, "");
+    let agent = KeyedAgent::enrol(&gate, "a", "debugger");
+    let (meant, swapped) = (http::call("Echo", json!({})), http::call("StepInto", json!({})));
+    let proof = || agent.key.sign(&agent.proof().with("body_sha256", keyed::hash(&meant.to_string())));
+    agent.send_with(&proof(), &swapped).is_oauth_error(401, "invalid_dpop_proof", "body");
+    debugger.ran_nothing();
+    agent.send_with(&proof(), &meant).text();
+
+    let proof = agent.key.sign(&agent.token_proof().with("body_sha256", keyed::hash("another form")));
+    agent.token_request(&agent.key.sign(&agent.assertion()), Some(&proof), &[]).is_oauth_error(
+        400,
+        "invalid_dpop_proof",
+        "body",
+    );
+}

@@ -8,12 +8,40 @@ fn files_in(folder: &str) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(repo(folder)).unwrap().map(|entry| entry.unwrap().path())
 }
 
+/// A state folder with this config, and with stand-ins for the files and the enrolments that it names.
+fn hub_for(config: &str) -> Home {
+    let (home, issuer) = (Home::with_config(config), crate::issuer::Issuer::start());
+    let values =
+        |key: &'static str| config.lines().filter_map(move |line| line.strip_prefix(key)?.split('"').nth(1));
+    values("jwks_file").for_each(|name| drop(home.write(name, issuer.jwks().to_string())));
+    values("ca_file").for_each(|name| drop(home.write(name, &issuer.authority)));
+    for (index, name) in values("gate =").enumerate() {
+        let url = if name.starts_with(char::is_numeric) {
+            format!("https://{name}:8443")
+        } else {
+            format!("https://vm{index}.test")
+        };
+        let key = json!({"store": "file", "thumbprint": ""});
+        home.write(
+            &format!("agent/{index}.json"),
+            json!({"version": 1, "url": url, "client_id": "", "agent": name, "role": "", "key": key})
+                .to_string(),
+        );
+    }
+    home
+}
+
 #[test]
 fn each_example_passes_policy_check() {
     let configs: Vec<_> = files_in("examples").map(|folder| folder.join("breakgate.toml")).collect();
     assert!(configs.len() >= 2);
     for config in configs {
-        let report = Home::default().json(&["policy", "check", "--config", config.to_str().unwrap()]);
+        let report = hub_for(&fs::read_to_string(&config).unwrap()).json(&[
+            "policy",
+            "check",
+            "--config",
+            config.to_str().unwrap(),
+        ]);
         assert_eq!(report, json!({"ok": true, "problems": [], "notes": []}), "{config:?}");
     }
 }
@@ -30,7 +58,7 @@ fn each_block_of_the_manual_passes_policy_check() {
         for block in text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
             let config =
                 if block.contains("[upstreams.") { block.to_owned() } else { format!("{block}\n{usual}") };
-            let report = Home::with_config(&config).run(&["policy", "check"]);
+            let report = hub_for(&config).run(&["policy", "check"]);
             assert!(report.status.success(), "{page:?}\n{block}\n{}", report.stdout);
             blocks += 1;
         }

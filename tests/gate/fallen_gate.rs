@@ -95,3 +95,16 @@ fn no_request_of_the_gates_reaches_the_client_in_any_disguise() {
         gate.requests().iter().filter(|request| request.json["error"]["code"] == -32601).count() == 3
     });
 }
+
+#[test]
+fn each_proof_signs_its_body_so_that_a_tunnel_cannot_swap_it() {
+    let (gate, link) = fallen_gate();
+    Connect::start(&joined(&link));
+    let proved: Vec<_> =
+        gate.requests().into_iter().filter(|request| request.target() != "/register").collect();
+    assert!(proved.len() >= 2);
+    for request in proved {
+        let claims = keyed::Jwt::decode(request.header("dpop").unwrap()).claims;
+        assert_eq!(claims["body_sha256"], keyed::hash(&request.body));
+    }
+}

@@ -109,7 +109,7 @@ fn the_upstream_gets_the_judged_call_with_exact_numbers_and_nothing_of_the_clien
     let headers: Vec<_> = sent.headers().map(|(name, _)| name).collect();
     assert_eq!(
         headers,
-        ["host", "accept", "content-type", "mcp-session-id", "mcp-protocol-version", "content-length"]
+        ["accept", "content-type", "mcp-session-id", "mcp-protocol-version", "host", "content-length"]
     );
 }
 

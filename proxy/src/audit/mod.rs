@@ -227,7 +227,7 @@ impl Audit {
         }
         let whose = agent.map(|agent| format!(" with the credentials of {}", agent.name)).unwrap_or_default();
         tracing::info!("at the {} step, refused {peer}{whose}: {}", event.step(), printable(reason));
-        let mut record = Record::new(event, agent, Verdict::Deny).because(crate::text::cut(reason, 256));
+        let mut record = Record::new(event, agent, Verdict::Deny).because(crate::text::cut(reason, 512));
         record.peer = Some(peer.to_string());
         record.left_out = Some(self.left_out.swap(0, Relaxed)).filter(|count| *count > 0);
         self.note(&record);

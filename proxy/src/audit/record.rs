@@ -75,6 +75,9 @@ pub struct Record<'a> {
     /// Tells apart enrolments that have one name.
     #[serde(skip_serializing_if = "Option::is_none")]
     enrolment: Option<&'a str>,
+    /// The enrolment that delegated to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -121,6 +124,7 @@ impl<'a> Record<'a> {
             ms: None,
             role: agent.map(|agent| agent.role.as_str()),
             enrolment: agent.map(|agent| agent.id.as_str()),
+            parent: agent.and_then(|agent| agent.parent.as_deref()),
             upstream: None,
             class: None,
             rule: None,

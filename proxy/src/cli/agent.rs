@@ -6,7 +6,10 @@ use anyhow::{Context, Result, anyhow};
 use breakgate_policy::{Json, ToolCall};
 use serde_json::json;
 
-use super::output::{Output, note, program, shell_word, table};
+use super::{
+    choice::{Choice, Workload},
+    output::{Output, note, program, shell_word, table},
+};
 use crate::{
     connector::{Conversation, Enrolment, KeyStore, Link, relay},
     home::Home,
@@ -29,17 +32,19 @@ pub struct Join {
 #[derive(clap::Args)]
 pub struct Connect {
     /// Which enrolment, if this machine has several: its label, agent name or host
+    #[arg(conflicts_with = "token_file")]
     gate: Option<String>,
     /// What a debugger may ask of the client, if the gate allows that too [default: nothing]
     #[arg(long, value_delimiter = ',', value_name = "KINDS")]
     allow: Vec<Ask>,
+    #[command(flatten)]
+    workload: Workload,
 }
 
 #[derive(clap::Args)]
 pub struct Tools {
-    /// Which enrolment, if this machine has several: its label, agent name or host
-    #[arg(long, env = "BREAKGATE_GATE")]
-    gate: Option<String>,
+    #[command(flatten)]
+    choice: Choice,
 }
 
 #[derive(clap::Args)]
@@ -49,7 +54,7 @@ pub struct Call {
     #[arg(value_name = "JSON", default_value = "{}")]
     arguments: String,
     #[command(flatten)]
-    choice: Tools,
+    choice: Choice,
 }
 
 fn or_standard_input(argument: String) -> Result<String> {
@@ -67,10 +72,6 @@ pub fn parse_call(tool: String, arguments: String) -> Result<ToolCall> {
         )
     })?;
     ToolCall::new(tool, arguments).map_err(|cause| anyhow!(cause))
-}
-
-fn open(home: &Home, gate: Option<&str>, patience: Duration) -> Result<Conversation> {
-    Ok(Conversation::new(Enrolment::find(home, gate)?.client(home, patience)?))
 }
 
 impl Join {
@@ -110,7 +111,8 @@ impl Join {
              Claude Code:\n  claude {add}\n\nCodex:\n  codex {add}\n\n\
              Cursor (~/.cursor/mcp.json), Gemini CLI (~/.gemini/settings.json) and Claude Desktop:\n  {}\n\n\
              VS Code (.vscode/mcp.json):\n  {}\n\n\
-             To try it here: {} tools",
+             To try it here: {} tools\n\
+             On a hub, name it in an upstream's table: gate = \"{label}\"",
             enrolment.url,
             enrolment.agent,
             enrolment.role,
@@ -129,7 +131,8 @@ impl Join {
 
 impl Connect {
     pub async fn run(self, home: &Home) -> Result<()> {
-        let mut gate = open(home, self.gate.as_deref(), RESTART_PATIENCE)?;
+        let mut gate =
+            Conversation::new(self.workload.or_enrolment(home, self.gate.as_deref(), RESTART_PATIENCE)?);
         gate.allowed = self.allow.into_iter().collect();
         relay(gate).await;
         Ok(())
@@ -138,7 +141,7 @@ impl Connect {
 
 impl Tools {
     pub async fn run(self, home: &Home, out: Output) -> Result<()> {
-        let gate = open(home, self.gate.as_deref(), Duration::ZERO)?;
+        let gate = Conversation::new(self.choice.client(home)?);
         let tools = gate
             .ask("tools/list", &Json::object([]))
             .await?
@@ -180,7 +183,7 @@ pub async fn call(gate: &Conversation, call: &ToolCall) -> Result<Json> {
 impl Call {
     pub async fn run(self, home: &Home, out: Output) -> Result<ExitCode> {
         let wanted = parse_call(self.tool, self.arguments)?;
-        let result = call(&open(home, self.choice.gate.as_deref(), Duration::ZERO)?, &wanted).await?;
+        let result = call(&Conversation::new(self.choice.client(home)?), &wanted).await?;
         let (text, failed) = result_text(&result);
         if failed && !out.json {
             note(&text)

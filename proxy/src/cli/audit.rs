@@ -46,6 +46,7 @@ pub enum Audit {
 
 #[derive(clap::Args)]
 pub struct Filter {
+    /// With its delegates
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
     #[arg(long, value_name = "NAME")]
@@ -85,13 +86,17 @@ fn parse_since(text: &str) -> Result<String, String> {
 
 impl Filter {
     fn admits(&self, entry: &Entry) -> bool {
-        let pairs = [
-            (&self.agent, &entry.agent),
-            (&self.tool, &entry.tool),
-            (&self.decision, &entry.decision),
-            (&self.class, &entry.class),
-        ];
-        pairs.iter().all(|(wanted, actual)| wanted.is_none() || wanted == actual)
+        let pairs =
+            [(&self.tool, &entry.tool), (&self.decision, &entry.decision), (&self.class, &entry.class)];
+        let is_in_family = |wanted: &String| {
+            entry
+                .agent
+                .as_ref()
+                .and_then(|name| name.strip_prefix(wanted))
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        self.agent.as_ref().is_none_or(is_in_family)
+            && pairs.iter().all(|(wanted, actual)| wanted.is_none() || wanted == actual)
             && self.since.as_ref().is_none_or(|since| entry.time >= *since)
     }
 }

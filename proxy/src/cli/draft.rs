@@ -118,7 +118,7 @@ fn render(view: &View, proposals: &[Proposal]) -> String {
 /// Writes only if the config will still load.
 fn append(source: &Source, draft: &str) -> Result<()> {
     let addition = format!("\n{draft}\n");
-    let whole = Source { path: source.path.clone(), text: source.text.clone() + &addition };
+    let whole = Source { text: source.text.clone() + &addition, ..source.clone() };
     Config::parse(whole, &ConfigFlags::default())
         .context("the draft does not fit the config as it is, so merge it by hand")?;
     let mut file = crate::home::private_file().append(true).open(&source.path)?;

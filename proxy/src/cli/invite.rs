@@ -1,11 +1,11 @@
 //! `invite`.
 
 use anyhow::{Result, ensure};
-use breakgate_policy::DEFAULT_ROLE;
+
 use serde_json::json;
 
 use super::{
-    operator::{Behalf, Operator},
+    operator::{Access, Operator},
     output::{Output, note},
     set_up,
 };
@@ -17,22 +17,12 @@ use crate::{
     home::Home,
     identity::Code,
     store::{self, INVITE_LIFETIME, Kind, usual_lifetime},
-    text::parse_name,
 };
 
 #[derive(clap::Args)]
 pub struct Invite {
-    /// The agent's name, in the audit log and in other commands
-    #[arg(value_parser = parse_name)]
-    name: String,
-    /// viewer, analyst, debugger, patcher, admin, or a role from the config
-    #[arg(long, default_value = DEFAULT_ROLE)]
-    role: String,
-    /// Confine the agent to one upstream, or to the instances of one profile
-    #[arg(long, value_name = "NAME")]
-    only: Option<String>,
     #[command(flatten)]
-    behalf: Behalf,
+    access: Access,
     /// A code for the sign-in page, for clients such as claude.ai. Most of those get Bearer tokens
     #[arg(long)]
     browser: bool,
@@ -50,7 +40,8 @@ pub struct Invite {
 pub fn make_link(operator: &Operator, terms: &store::Invite, now: Seconds) -> Result<Link> {
     operator.check(terms)?;
     ensure!(terms.lifetime != Some(0), "an enrolment lasts at least a second");
-    let link = Link { url: operator.url()?, code: Code::generate(), pin: operator.store.authority()?.pin() };
+    let link =
+        Link { url: operator.url()?, code: Code::generate(), pin: Some(operator.store.authority()?.pin()) };
     operator.store.add_invite(&link.code, terms, now)?;
     Ok(link)
 }
@@ -58,16 +49,15 @@ pub fn make_link(operator: &Operator, terms: &store::Invite, now: Seconds) -> Re
 impl Invite {
     pub async fn run(self, home: Home, out: Output) -> Result<()> {
         let (operator, now) = (Operator::open(home)?, clock::now());
-        let (name, role) = (&self.name, &self.role);
+
         let kind = if self.browser { Kind::Browser } else { Kind::Key };
         let terms = store::Invite {
-            only: self.only.clone(),
-            on_behalf_of: self.behalf.person(),
             lifetime: self.lifetime,
             token_lifetime: self.token_lifetime,
             needs_dpop: self.require_dpop,
-            ..store::Invite::new(name, role, kind)
+            ..self.access.terms(kind)
         };
+        let (name, role) = (&terms.name, &terms.role);
         let link = make_link(&operator, &terms, now)?;
         operator.done(Event::Grant, Some(name), &format!("made an invite with the role {role}")).await?;
 

@@ -8,7 +8,7 @@ use super::{
     output::{Output, count, note},
     token::SNAPSHOT_REMINDER,
 };
-use crate::{audit::Event, clock, gate::Served, home::Home, listener::Urls};
+use crate::{audit::Event, clock, gate::Served, home::Home};
 
 #[derive(clap::Subcommand)]
 pub enum Keys {
@@ -67,8 +67,7 @@ impl Ca {
         let operator = Operator::open(home)?;
         if Served::last(&operator.store)?.is_none() {
             // So that the first start finds it right for its names, and has no need to reissue it.
-            let listening = operator.config()?.listening;
-            if let Ok(urls) = Urls::new(listening.listen, &listening.public_urls) {
+            if let Ok(urls) = operator.config()?.listening.urls() {
                 operator.store.set_authority_names(&urls.hosts())?;
             }
         }

@@ -3,6 +3,9 @@
 mod agent;
 mod approve;
 mod audit;
+mod certificate;
+mod choice;
+mod delegate;
 mod demo;
 mod doctor;
 mod draft;
@@ -59,6 +62,10 @@ enum Command {
     Tools(agent::Tools),
     /// On the agent's machine: call a tool
     Call(agent::Call),
+    /// On the agent's machine: make a link by which a sub-agent joins, with no more rights than this agent has
+    Delegate(delegate::Delegate),
+    /// Issue a client certificate, to which an agent's tokens are then bound
+    Certificate(certificate::Certificate),
     /// Issue, list, rotate, extend and revoke agents' access
     #[command(subcommand)]
     Token(token::Token),
@@ -140,6 +147,8 @@ async fn dispatch(command: Command, out: Output, logs_json: bool) -> Result<Exit
         Command::Join(join) => join.run(&home()?, out).await?,
         Command::Connect(connect) => connect.run(&home()?).await?,
         Command::Tools(tools) => tools.run(&home()?, out).await?,
+        Command::Delegate(delegate) => delegate.run(&home()?, out).await?,
+        Command::Certificate(certificate) => certificate.run(home()?, out).await?,
         Command::Token(token) => token.run(home()?, out).await?,
         Command::Keys(keys) => keys.run(home()?, out).await?,
         Command::Ca(ca) => ca.run(home()?, out)?,

@@ -1,6 +1,7 @@
 //! What the operator's commands have in common: the state, and the config that the gate uses.
 
 use anyhow::{Context, Result, anyhow};
+use breakgate_policy::DEFAULT_ROLE;
 
 use crate::{
     audit::Event,
@@ -9,21 +10,40 @@ use crate::{
     control,
     gate::Served,
     home::Home,
-    listener::{PublicUrl, Urls},
-    store::{Act, Store},
+    listener::PublicUrl,
+    store::{Act, Invite, Kind, Store},
+    text::{cut, parse_name},
 };
 
+/// Who gets access, and to what.
 #[derive(clap::Args)]
-pub struct Behalf {
+pub struct Access {
+    /// The agent's name, in the audit log and in other commands
+    #[arg(value_parser = parse_name)]
+    name: String,
+    /// viewer, analyst, debugger, patcher, admin, or a role from the config
+    #[arg(long, default_value = DEFAULT_ROLE)]
+    role: String,
+    /// Confine the agent to one upstream, or to the instances of one profile
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    only: Option<String>,
     /// The person who answers for the agent, for the audit log [default: this account's name]
     #[arg(long, value_name = "PERSON")]
     on_behalf_of: Option<String>,
 }
 
-impl Behalf {
-    pub fn person(&self) -> Option<String> {
+impl Access {
+    pub fn terms(&self, kind: Kind) -> Invite {
         let account = || std::env::var(if cfg!(windows) { "USERNAME" } else { "USER" }).ok();
-        self.on_behalf_of.clone().or_else(account).map(|person| crate::text::cut(&person, 128).to_owned())
+        Invite {
+            only: self.only.iter().cloned().collect(),
+            on_behalf_of: self
+                .on_behalf_of
+                .clone()
+                .or_else(account)
+                .map(|person| cut(&person, 128).to_owned()),
+            ..Invite::new(&self.name, &self.role, kind)
+        }
     }
 }
 
@@ -54,8 +74,16 @@ impl Operator {
             let url = served.url.parse().map_err(|cause: String| anyhow!(cause))?;
             return Ok(PublicUrl { is_forwarded: served.is_forwarded, ..url });
         }
-        let listening = self.config()?.listening;
-        Ok(PublicUrl::clone(Urls::new(listening.listen, &listening.public_urls)?.first()))
+        Ok(PublicUrl::clone(self.config()?.listening.urls()?.first()))
+    }
+
+    pub fn certificate_origin(&self) -> Result<String> {
+        if let Some(origin) = self.served.as_ref().and_then(|served| served.certificate_origin.clone()) {
+            return Ok(origin);
+        }
+        let urls = self.config()?.listening.urls()?;
+        let advice = "the gate has no port for client certificates; add [client_certificates] with listen = \"ADDRESS:8444\" to its config, and restart it";
+        Ok(urls.for_certificates().context(advice)?.origin.clone())
     }
 
     /// Whether clients need no file to trust the gate's URL.
@@ -64,9 +92,9 @@ impl Operator {
     }
 
     /// Whether the role, and the upstream that the agent is confined to, exist.
-    pub fn check(&self, terms: &crate::store::Invite) -> Result<()> {
+    pub fn check(&self, terms: &Invite) -> Result<()> {
         let role = &terms.role;
-        if let Some(only) = &terms.only {
+        for only in &terms.only {
             let config = self.config()?;
             let names: Vec<_> = config
                 .upstreams

@@ -43,6 +43,12 @@ impl Serve {
             };
             say(&format!("  MCP URL    {}{reach}", url.resource));
         }
+        if let Some(url) = gate.urls.for_certificates() {
+            say(&format!("  With client certificates  {}", url.resource));
+        }
+        if gate.settings().config.issuers.iter().any(|issuer| issuer.sign_in.is_some()) {
+            say(&format!("  Company sign-in returns to  {}/callback", gate.urls.first().origin));
+        }
         let renewed = if started.authority_was_reissued {
             " (reissued for new names: pins hold, but copies of the file are stale)"
         } else {

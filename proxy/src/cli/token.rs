@@ -1,11 +1,11 @@
 //! `token`.
 
 use anyhow::Result;
-use breakgate_policy::DEFAULT_ROLE;
+
 use serde_json::{Value, json};
 
 use super::{
-    operator::{Behalf, Operator},
+    operator::{Access, Operator},
     output::{Output, count, note, say, table},
 };
 use crate::{
@@ -13,10 +13,9 @@ use crate::{
     clock::{self, Seconds},
     config::parse_token_lifetime,
     home::Home,
-    identity::Registry,
+    identity::{Binding, Registry},
     listener::PublicUrl,
-    store::{Agent, Invite, Kind},
-    text::parse_name,
+    store::{Agent, Block, Kind},
 };
 
 pub const SNAPSHOT_REMINDER: &str = "An older snapshot or clone of this machine still holds the old state. After reverting \
@@ -26,18 +25,11 @@ pub const SNAPSHOT_REMINDER: &str = "An older snapshot or clone of this machine 
 pub enum Token {
     /// Print a Bearer token, for a client that can only send a header
     Issue {
-        #[arg(value_parser = parse_name)]
-        name: String,
-        #[arg(long, default_value = DEFAULT_ROLE)]
-        role: String,
+        #[command(flatten)]
+        access: Access,
         /// How long it lasts, 24 hours at most
         #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_token_lifetime)]
         ttl: Seconds,
-        /// Confine it to one upstream, or to the instances of one profile
-        #[arg(long, value_name = "NAME")]
-        only: Option<String>,
-        #[command(flatten)]
-        behalf: Behalf,
     },
     /// List who has access
     List {
@@ -62,11 +54,19 @@ pub enum Token {
         #[arg(long = "for", value_name = "DURATION", value_parser = clock::parse_span)]
         by: Option<Seconds>,
     },
-    /// End an agent's access at once, and void its unused invites
+    /// End an agent's access and its delegates' at once, and void its unused invites. One that came by an issuer stays blocked
     Revoke {
         #[arg(required_unless_present = "all")]
         name: Option<String>,
         /// Every agent and every invite
+        #[arg(long, conflicts_with = "name")]
+        all: bool,
+    },
+    /// Let a revoked workload, person or delegate come back
+    Unblock {
+        #[arg(required_unless_present = "all")]
+        name: Option<String>,
+        /// Everyone who is blocked
         #[arg(long, conflicts_with = "name")]
         all: bool,
     },
@@ -77,9 +77,9 @@ impl Token {
         let (operator, now) = (Operator::open(home)?, clock::now());
         let store = &operator.store;
         match self {
-            Token::Issue { name, role, ttl, only, behalf } => {
-                let terms =
-                    Invite { only, on_behalf_of: behalf.person(), ..Invite::new(&name, &role, Kind::Token) };
+            Token::Issue { access, ttl } => {
+                let terms = access.terms(Kind::Token);
+                let (name, role) = (terms.name.clone(), terms.role.clone());
                 operator.check(&terms)?;
                 let url = operator.url()?;
                 let agent = store.add_bearer(terms, ttl, now)?;
@@ -88,7 +88,7 @@ impl Token {
                     .await?;
                 hand_out(&operator, &agent, &url, now, out)?;
             }
-            Token::List { all } => list(store.agents()?, all, now, out),
+            Token::List { all } => list(store.agents()?, &store.blocks()?, all, now, out),
             Token::Rotate { name, grace, ttl } => {
                 let url = operator.url()?;
                 let bearer = store.rotate(&name, grace, ttl, now)?;
@@ -115,14 +115,40 @@ impl Token {
                 );
                 out.either(&json!({"name": name, "expires_at": end}), &words);
             }
+            Token::Unblock { name, all: _ } => {
+                let lifted = store.unblock(name.as_deref())?;
+                operator
+                    .done(
+                        Event::Grant,
+                        name.as_deref(),
+                        if name.is_some() { "unblocked it" } else { "unblocked everyone" },
+                    )
+                    .await?;
+                out.either(
+                    &json!({"unblocked": lifted}),
+                    &format!("Unblocked {}. Old tokens stay void.", count(lifted, "caller")),
+                );
+            }
             Token::Revoke { name, all: _ } => {
+                let before = store.blocks()?.len();
                 let (agents, invites) = revoke(&operator, name.as_deref()).await?;
-                let words = format!(
+                let blocked = store.blocks()?.len().saturating_sub(before);
+                let mut words = format!(
                     "Revoked {} and {}.",
                     count(agents, "enrolment"),
                     count(invites, "unused invite")
                 );
-                out.either(&json!({"revoked": agents, "invites_voided": invites}), &words);
+                if blocked > 0 {
+                    words += &format!(
+                        " Blocked {}, until you run: breakgate token unblock {}",
+                        count(blocked, "caller"),
+                        name.as_deref().unwrap_or("--all")
+                    );
+                }
+                out.either(
+                    &json!({"revoked": agents, "invites_voided": invites, "blocked": blocked}),
+                    &words,
+                );
                 if out.json { note(SNAPSHOT_REMINDER) } else { say(SNAPSHOT_REMINDER) }
             }
         }
@@ -141,7 +167,7 @@ pub async fn revoke(operator: &Operator, name: Option<&str>) -> Result<(usize, u
 
 /// The token alone goes to standard output, so that a script can take it.
 fn hand_out(operator: &Operator, agent: &Agent, url: &PublicUrl, now: Seconds, out: Output) -> Result<()> {
-    let token = Registry::load(&operator.store)?.mint(agent, (url, None), None, now, agent.expires_at);
+    let token = Registry::load(&operator.store)?.mint(agent, (url, None), now, agent.expires_at);
     let data = json!({"name": agent.name, "role": agent.role, "access_token": token, "token_type": "Bearer", "expires_at": agent.expires_at, "url": url.resource});
     out.either(&data, &token);
     if !out.json {
@@ -156,16 +182,22 @@ fn hand_out(operator: &Operator, agent: &Agent, url: &PublicUrl, now: Seconds, o
     Ok(())
 }
 
-fn list(mut agents: Vec<Agent>, all: bool, now: Seconds, out: Output) {
+fn list(mut agents: Vec<Agent>, blocks: &[Block], all: bool, now: Seconds, out: Output) {
     agents.retain(|agent| all || agent.is_active(now));
-    let kind = |agent: &Agent| if agent.bound_key.is_some() { "key" } else { "bearer" };
+    let kind = |agent: &Agent| match agent.binding {
+        Some(Binding::Key(_)) => "key",
+        Some(Binding::Certificate(_)) => "certificate",
+        None => "bearer",
+    };
+    let scope = |agent: &Agent| agent.scopes.last().map(ToString::to_string);
     let status = |agent: &Agent| match agent.revoked_at {
         Some(_) => "revoked",
         None if agent.is_active(now) => "active",
         None => "ended",
     };
     let describe = |agent: &Agent| {
-        json!({"name": agent.name, "id": agent.id, "role": agent.role, "only": agent.only, "kind": kind(agent), "by": agent.kind.name(), "status": status(agent),
+        json!({"name": agent.name, "id": agent.id, "role": agent.role, "only": agent.only.last(), "scope": scope(agent), "parent": agent.parent,
+            "kind": kind(agent), "by": agent.kind.name(), "status": status(agent),
                "created_at": agent.created_at, "expires_at": agent.expires_at})
     };
     let row = |agent: &Agent| {
@@ -176,16 +208,36 @@ fn list(mut agents: Vec<Agent>, all: bool, now: Seconds, out: Output) {
         };
         [
             agent.name.clone(),
-            agent.only.as_ref().map_or(agent.role.clone(), |only| format!("{} on {only}", agent.role)),
-            format!("{}{}", kind(agent), if agent.kind == Kind::Browser { ", by browser" } else { "" }),
+            [
+                Some(agent.role.clone()),
+                scope(agent).map(|scope| format!(" ({scope})")),
+                agent.only.last().map(|only| format!(" on {only}")),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
+            match agent.kind {
+                Kind::Key | Kind::Token | Kind::Certificate => kind(agent).into(),
+                other => format!("{}, by {}", kind(agent), other.name()),
+            },
             clock::date(agent.created_at),
             left,
         ]
     };
-    let words = match agents.is_empty() {
-        true => "Nobody has access. To let an agent in, run: breakgate invite NAME".into(),
-        false => table(["NAME", "ROLE", "KIND", "SINCE", "STATUS"], agents.iter().map(row)),
+    let describe_block = |Block { name, subject, since }: &Block| json!({"name": name, "status": "blocked", "issuer": subject.issuer, "subject": subject.name, "since": since});
+    let block_row = |block: &Block| {
+        [block.name.clone(), "-".into(), "-".into(), clock::date(block.since), "blocked".into()]
     };
-    out.either(&agents.iter().map(describe).collect::<Value>(), &words);
+    let words = match agents.is_empty() && blocks.is_empty() {
+        true => "Nobody has access. To let an agent in, run: breakgate invite NAME".into(),
+        false => table(
+            ["NAME", "ROLE", "KIND", "SINCE", "STATUS"],
+            agents.iter().map(row).chain(blocks.iter().map(block_row)),
+        ),
+    };
+    out.either(
+        &agents.iter().map(describe).chain(blocks.iter().map(describe_block)).collect::<Value>(),
+        &words,
+    );
     agents.iter().filter_map(|agent| agent.ending_notice(now)).for_each(|notice| note(&notice));
 }

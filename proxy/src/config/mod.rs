@@ -1,7 +1,10 @@
 //! `breakgate.toml`, read and checked whole before any of it is used.
 
 mod flags;
+mod issuers;
+mod lab;
 mod oauth;
+mod secret;
 mod source;
 mod upstream;
 
@@ -16,18 +19,23 @@ use anyhow::{Result, anyhow, ensure};
 use breakgate_policy::{Problem, ProfileSpec, Profiles, RoleSpec, Roles};
 pub use flags::{ConfigFlags, ListenFlags};
 use indexmap::IndexMap;
+use issuers::IssuerTable;
+pub use issuers::{Issuer, IssuerKind, IssuerProof, SignIn};
+pub use lab::GateEndpoint;
+use lab::Lab;
+pub use secret::TokenSource;
 use serde::Deserialize;
 pub use source::Source;
 use toml::Spanned;
 use upstream::UpstreamTable;
-pub use upstream::{ChildEndpoint, HttpEndpoint, ProfileChoice, TokenSource, Transport, UpstreamConfig};
+pub use upstream::{ChildEndpoint, HttpEndpoint, ProfileChoice, Transport, UpstreamConfig};
 
 use crate::{
     clock::{self, MINUTE, Seconds},
     discovery::Found,
     home::Home,
     identity::LONGEST_TOKEN,
-    listener::PublicUrl,
+    listener::{CertificatePort, PublicUrl, Urls},
     text::read_file,
 };
 
@@ -50,6 +58,8 @@ struct File {
     acme: Option<Spanned<Acme>>,
     ngrok_api_ports: Option<Vec<u16>>,
     oauth: oauth::OAuthTable,
+    client_certificates: Option<CertificateTable>,
+    issuers: IndexMap<Spanned<String>, IssuerTable>,
     upstreams: IndexMap<Spanned<String>, UpstreamTable>,
     roles: IndexMap<Spanned<String>, RoleSpec>,
     profiles: IndexMap<Spanned<String>, ProfileSpec>,
@@ -60,6 +70,13 @@ struct File {
 struct AuditTable {
     file_bytes: Option<std::num::NonZeroU64>,
     stdout: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CertificateTable {
+    listen: Spanned<String>,
+    public_url: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize)]
@@ -99,6 +116,14 @@ pub struct Listening {
     pub acme: Option<Acme>,
     pub metrics: Option<SocketAddr>,
     pub audit: crate::audit::Options,
+    pub certificate_port: Option<CertificatePort>,
+}
+
+impl Listening {
+    /// As they would be with no flag given.
+    pub fn urls(&self) -> Result<Urls> {
+        Urls::new(self.listen, &self.public_urls, self.certificate_port.as_ref())
+    }
 }
 
 pub struct Config {
@@ -109,6 +134,7 @@ pub struct Config {
     /// How long a call waits for the operator before its client is told that it is pending.
     pub approval_wait: Duration,
     pub oauth: oauth::OAuthConfig,
+    pub issuers: Vec<Issuer>,
     /// Where ngrok agents have their local API.
     pub ngrok_api_ports: Vec<u16>,
     pub upstreams: Vec<Arc<UpstreamConfig>>,
@@ -132,7 +158,15 @@ impl Config {
         let path =
             flags.config.as_ref().map_or_else(|| home.config_file(), |path| flags.working_dir.join(path));
         let is_left_out = flags.config.is_none() && !path.try_exists()?;
-        Ok(Source { text: if is_left_out { String::new() } else { read_file(&path)? }, path })
+        let text = if is_left_out { String::new() } else { read_file(&path)? };
+        Ok(Source { text, path, joined: Some((home.clone(), home.last_join())) })
+    }
+
+    /// Whether that would load as another config than this.
+    pub fn differs_from(&self, source: &Source) -> bool {
+        let is_hub = self.upstreams.iter().any(|upstream| upstream.is_gate());
+        (&source.path, &source.text) != (&self.source.path, &self.source.text)
+            || (is_hub && source.joined != self.source.joined)
     }
 
     pub fn parse(source: Source, flags: &ConfigFlags) -> Result<Self> {
@@ -148,27 +182,30 @@ impl Config {
             file.profiles.iter().map(|(name, spec)| (name.get_ref().clone(), spec.clone())).collect();
         let profiles = Arc::new(Profiles::new(&own_profiles).map_err(explain)?);
 
-        let mut upstreams = Vec::new();
+        let (mut upstreams, mut lab) = (Vec::new(), Lab::new(source.joined.as_ref().map(|(home, _)| home)));
         for (name, table) in &mut file.upstreams {
             table.unsafe_allow_exposed |= flags.unsafe_allow_exposed;
-            upstreams.push(table.check(name, &profiles, base_dir, base_dir).map_err(explain)?);
+            upstreams.push(table.check(name, &profiles, &mut lab, base_dir, base_dir).map_err(explain)?);
         }
         if let Some((name, mut table)) = from_flags {
             table.unsafe_allow_exposed = flags.unsafe_allow_exposed;
             upstreams = vec![
                 table
-                    .check(&name, &profiles, base_dir, &flags.working_dir)
+                    .check(&name, &profiles, &mut lab, base_dir, &flags.working_dir)
                     .map_err(|p| anyhow!(p.message))?,
             ];
         }
         let in_tables = file.upstreams.values().filter_map(|table| table.token_env.clone());
         let secret_variables: Vec<_> = in_tables
+            .chain(file.issuers.values().filter_map(|table| table.client_secret_env.clone()))
             .chain(flags.upstream_token_env.clone())
             .chain([crate::discovery::IDA_SERVER_TOKEN.into()])
             .collect();
         upstreams.iter_mut().for_each(|upstream| upstream.secret_variables = secret_variables.clone());
 
+        let roles = Roles::new(&file.roles).map_err(explain)?;
         Ok(Self {
+            issuers: file.issuers(&roles, base_dir).map_err(explain)?,
             unused_profiles: file.unused_profiles(flags, &profiles),
             listening: file.listening(base_dir).map_err(explain)?,
             allowed_origins: file
@@ -184,7 +221,7 @@ impl Config {
                 .map_or(Ok(Duration::from_secs(45)), |text| read(text, parse_approval_wait))
                 .map_err(explain)?,
             upstreams: upstreams.into_iter().map(Arc::new).collect(),
-            roles: Roles::new(&file.roles).map_err(explain)?,
+            roles,
             proposed_tools: file
                 .profiles
                 .values()
@@ -253,7 +290,14 @@ impl File {
                 "[acme] needs `accept_terms = true`, which accepts the authority's terms of service, and no [tls]",
             ));
         }
+        let certificate_port = |table: &CertificateTable| {
+            Ok(CertificatePort {
+                listen: read(&table.listen, parse_listen)?,
+                public_url: table.public_url.as_ref().map(|text| read(text, str::parse)).transpose()?,
+            })
+        };
         Ok(Listening {
+            certificate_port: self.client_certificates.as_ref().map(certificate_port).transpose()?,
             metrics: self.metrics.as_ref().map(|text| read(text, parse_metrics)).transpose()?,
             audit: crate::audit::Options {
                 file_size: self.audit.file_bytes.map_or(64 << 20, Into::into),
@@ -267,6 +311,29 @@ impl File {
                 key: base_dir.join(&tls.key),
             }),
         })
+    }
+
+    fn issuers(&self, roles: &Roles, base_dir: &Path) -> Result<Vec<Issuer>, Problem> {
+        let mut issuers: Vec<Issuer> = Vec::new();
+        for (name, table) in &self.issuers {
+            let issuer = table.check(name, roles, base_dir)?;
+            if let Some(twin) =
+                issuers.iter().find(|other| (other.kind, &other.url) == (issuer.kind, &issuer.url))
+            {
+                return Err(Problem::new(
+                    name.span(),
+                    format!("the issuer `{}` has the same kind and url; put these rules there", twin.name),
+                ));
+            }
+            if issuer.kind == IssuerKind::Certificates && self.client_certificates.is_none() {
+                return Err(Problem::new(
+                    name.span(),
+                    "certificates are shown at a port of their own; add [client_certificates] with a `listen`",
+                ));
+            }
+            issuers.push(issuer);
+        }
+        Ok(issuers)
     }
 
     /// Most often a built-in profile's name, mistyped.

@@ -26,6 +26,7 @@ pub struct OAuthTable {
 #[serde(deny_unknown_fields)]
 struct PinnedClient {
     client_name: String,
+    #[serde(default)]
     redirect_uris: Vec<String>,
     token_endpoint_auth_method: Option<String>,
     jwks: Option<serde_json::Value>,
@@ -71,6 +72,7 @@ impl OAuthTable {
                 client_name: Some(pinned.client_name),
                 redirect_uris: Some(pinned.redirect_uris),
                 token_endpoint_auth_method: pinned.token_endpoint_auth_method,
+                grant_types: Some(vec![crate::oauth::JWT_BEARER.into()]),
                 jwks: pinned.jwks,
                 jwks_uri: pinned.jwks_uri,
                 ..Metadata::default()

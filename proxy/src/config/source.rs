@@ -1,20 +1,25 @@
 //! A config file's text, and messages that point into it.
 
-use std::{ops::Range, path::PathBuf};
+use std::{ops::Range, path::PathBuf, time::SystemTime};
 
 use anyhow::{Error, anyhow};
 use breakgate_policy::{Problem, did_you_mean};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
+use crate::home::Home;
+
 const BACKSLASHES: &str = "in double quotes a backslash starts an escape; write a Windows path in single quotes, \
                            as 'C:\\tools\\x64dbg'";
-const PATH_KEYS: [&str; 5] = ["token_file", "certificate", "key", "command", "within"];
+const PATH_KEYS: [&str; 8] =
+    ["token_file", "jwks_file", "ca_file", "client_secret_file", "certificate", "key", "command", "within"];
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Source {
     pub path: PathBuf,
     pub text: String,
+    /// Where the gates that it names were joined, and when the last was.
+    pub joined: Option<(Home, Option<SystemTime>)>,
 }
 
 impl Source {
@@ -77,7 +82,8 @@ fn with_suggestion(message: &str) -> String {
         (Some(("unknown field", _)), Some("token")) => {
             "unknown key `token`; keep the secret out of this file, with token_file or token_env".into()
         }
-        (Some(("unknown field", _)), Some(typed)) => {
+        (Some(("unknown field", _)), Some("client_secret")) => "unknown key `client_secret`; keep the secret out of this file, with client_secret_file or client_secret_env".into(),
+(Some(("unknown field", _)), Some(typed)) => {
             format!("unknown key `{typed}`; {}", did_you_mean(typed, quoted))
         }
         (Some(("unknown variant", _)), Some(typed)) => {

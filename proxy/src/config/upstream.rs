@@ -13,6 +13,7 @@ use serde::Deserialize;
 use toml::Spanned;
 use url::{Host, Position, Url};
 
+use super::{GateEndpoint, Lab, TokenSource};
 use crate::{
     protocol::{Ask, Asks},
     text::parse_name,
@@ -23,6 +24,8 @@ use crate::{
 pub struct UpstreamTable {
     pub url: Option<Spanned<String>>,
     pub command: Option<Vec<String>>,
+    pub gate: Option<Spanned<String>>,
+    pub only: Option<String>,
     pub env: BTreeMap<String, String>,
     pub profile: Option<Spanned<String>>,
     pub token_file: Option<PathBuf>,
@@ -83,6 +86,7 @@ pub enum Transport {
     /// A message a line, as LLDB has it.
     Socket(HttpEndpoint),
     Child(ChildEndpoint),
+    Gate(Box<GateEndpoint>),
 }
 
 #[derive(Clone, PartialEq)]
@@ -114,8 +118,12 @@ impl UpstreamConfig {
     pub fn port(&self) -> Option<u16> {
         match &self.endpoint.transport {
             Transport::Http(endpoint) | Transport::Socket(endpoint) => Some(endpoint.addresses[0].port()),
-            Transport::Child(_) => None,
+            Transport::Child(_) | Transport::Gate(_) => None,
         }
+    }
+
+    pub fn is_gate(&self) -> bool {
+        matches!(self.endpoint.transport, Transport::Gate(_))
     }
 
     /// For a debugger that discovery found, or with no endpoint of use, for a kind that it may find.
@@ -145,13 +153,6 @@ impl UpstreamConfig {
 }
 
 #[derive(Clone, PartialEq)]
-pub enum TokenSource {
-    None,
-    File(PathBuf),
-    Variable(String),
-}
-
-#[derive(Clone, PartialEq)]
 pub struct ChildEndpoint {
     pub program: PathBuf,
     pub arguments: Vec<String>,
@@ -167,6 +168,7 @@ impl std::fmt::Display for Transport {
                 write!(f, "http://{}{}", http.authority, http.path_and_query.split('?').next().unwrap_or("/"))
             }
             Self::Socket(socket) => write!(f, "tcp://{}", socket.authority),
+            Self::Gate(gate) => write!(f, "{}/mcp/{}", gate.enrolment.url, gate.serves),
             Self::Child(child) => write!(f, "{}", child.program.display()),
         }
     }
@@ -178,17 +180,33 @@ impl UpstreamTable {
         &self,
         name: &Spanned<String>,
         profiles: &Arc<Profiles>,
+        lab: &mut Lab<'_>,
         base_dir: &Path,
         working_dir: &Path,
     ) -> Result<UpstreamConfig, Problem> {
         let problem = |cause: &str| Problem::new(name.span(), format!("upstream `{name}`: {cause}"));
-        let token = match (&self.token_file, &self.token_env) {
-            (None, None) => TokenSource::None,
-            (Some(file), None) => TokenSource::File(working_dir.join(file)),
-            (None, Some(variable)) => TokenSource::Variable(variable.clone()),
-            _ => return Err(problem("give token_file or token_env, not both")),
-        };
+        let token =
+            TokenSource::new(self.token_file.as_ref().map(|file| working_dir.join(file)), &self.token_env);
+        let token = token.ok_or_else(|| problem("give token_file or token_env, not both"))?;
         let transport = match (&self.url, self.command.as_deref()) {
+            (None, None) if let Some(label) = &self.gate => {
+                if token != TokenSource::None || self.shared || !self.env.is_empty() {
+                    return Err(problem(
+                        "a gate takes no token, `env` or `shared`: each agent has its own session there, by the key that joined",
+                    ));
+                }
+                // What a VM says of itself must not choose how its calls are classed.
+                let profile = self.profile.as_ref().filter(|profile| profile.get_ref() != "none");
+                let profile = profile.ok_or_else(|| {
+                    problem("a gate needs the `profile` of its debugger, such as \"x64dbg\"")
+                })?;
+                let serves = parse_name(self.only.as_ref().unwrap_or(profile.get_ref()))
+                    .map_err(|cause| problem(&cause))?;
+                Transport::Gate(lab.gate(label, serves)?.into())
+            }
+            _ if self.gate.is_some() || self.only.is_some() => {
+                return Err(problem("`gate` and `only` go with no `url` or `command`"));
+            }
             (Some(_), None) if !self.env.is_empty() => {
                 return Err(problem("`env` is for a command, not a url"));
             }
@@ -215,7 +233,11 @@ impl UpstreamTable {
                 env: self.env.clone(),
                 working_dir: working_dir.to_owned(),
             }),
-            _ => return Err(problem("give either `url`, or `command` as a list such as [\"gdb-mcp\"]")),
+            _ => {
+                return Err(problem(
+                    "give either `url`, or `command` as a list such as [\"gdb-mcp\"], or `gate`",
+                ));
+            }
         };
         let profile = match &self.profile {
             None => ProfileChoice::Detect(profiles.clone()),

@@ -8,7 +8,7 @@ use std::{
 
 use breakgate_certs::Pin;
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, StatusCode, header};
+use http::{HeaderMap, Method, Request, header};
 use http_body_util::Full;
 use rustls::pki_types::ServerName;
 use serde_json::Value;
@@ -39,15 +39,23 @@ pub enum ClientError {
     NotTheGate(String, String),
     #[error("the gate's answer was lost: {0}. The request may have run, and was not sent again")]
     Lost(String),
+    #[error("{0}")]
+    NoGrant(String),
     #[error("the gate refused: {description}")]
-    Refused { status: StatusCode, code: String, description: String, rpc: Option<Box<RpcError>> },
+    Refused { code: String, description: String, rpc: Option<Box<RpcError>> },
+}
+
+impl ClientError {
+    pub(super) fn is(&self, oauth_error: &str) -> bool {
+        matches!(self, Self::Refused { code, .. } if code == oauth_error)
+    }
 }
 
 struct Tls {
     url: PublicUrl,
     name: ServerName<'static>,
     connector: TlsConnector,
-    trusted: &'static str,
+    pin: Option<Pin>,
     /// How long to keep knocking at a gate that may be restarting.
     patience: Duration,
 }
@@ -77,7 +85,10 @@ impl Dial for Tls {
             {
                 let cause = match cause {
                     rustls::CertificateError::UnknownIssuer => {
-                        format!("its certificate is not from {}", self.trusted)
+                        let trusted = self
+                            .pin
+                            .map_or("an authority that this machine trusts", |_| "the pinned authority");
+                        format!("its certificate is not from {trusted}")
                     }
                     other => printable(&other.to_string()),
                 };
@@ -98,36 +109,31 @@ impl Channel {
     pub fn new(url: PublicUrl, pin: Option<Pin>, patience: Duration) -> anyhow::Result<Self> {
         let trust = pin.map_or_else(breakgate_certs::public_client_config, Pin::client_config)?;
         let (name, connector) = (url.host.clone().try_into()?, Arc::new(trust).into());
-        Ok(Self(Pool::new(
-            Tls {
-                url,
-                name,
-                connector,
-                trusted: if pin.is_some() {
-                    "the pinned authority"
-                } else {
-                    "an authority that this machine trusts"
-                },
-                patience,
-            },
-            true,
-        )))
+        Ok(Self(Pool::new(Tls { url, name, connector, pin, patience }, true)))
     }
 
     pub fn url(&self) -> &PublicUrl {
         &self.0.dialer.url
     }
 
+    pub(super) fn pin(&self) -> Option<Pin> {
+        self.0.dialer.pin
+    }
+
+    pub fn close_idle(&self) {
+        self.0.close_idle();
+    }
+
     pub async fn send(
         &self,
         method: Method,
-        path: &'static str,
+        path: &str,
         headers: HeaderMap,
         body: Bytes,
     ) -> Result<Reply, ClientError> {
+        let path = path.parse().map_err(|_| ClientError::NoGrant("the path is not valid".into()))?;
         let mut request = Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (method, http::Uri::from_static(path), headers);
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, path, headers);
         request.headers_mut().extend(self.url().authority().parse().ok().map(|host| (header::HOST, host)));
         let sent = timeout(
             self.0.dialer.patience + CONNECT_TIME + LONGEST_SILENCE,
@@ -166,5 +172,5 @@ pub async fn refusal(mut reply: Reply) -> ClientError {
     };
     let code = json["error"].as_str().map_or_else(|| json["error"]["code"].to_string(), String::from);
     let rpc = serde_json::from_value(json["error"].clone()).ok();
-    ClientError::Refused { status, code, description: printable(cut(&description, 500)), rpc }
+    ClientError::Refused { code, description: printable(cut(&description, 500)), rpc }
 }

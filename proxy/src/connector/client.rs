@@ -1,22 +1,19 @@
-//! An enrolled agent's requests: tokens that renew unseen, and a fresh proof with each.
-
-use std::{
-    sync::{Arc, Once},
-    time::{Duration, Instant},
-};
+//! An agent's requests to a gate, each with a fresh proof.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use parking_lot::Mutex;
-use serde_json::json;
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::channel::{Channel, ClientError, document, refusal};
+use super::{
+    channel::{Channel, ClientError, refusal},
+    tokens::{Actor, Grant, Held},
+};
 use crate::{
     clock::{self, MINUTE, Seconds},
-    identity::{LONGEST_TOKEN, NONCE_HEADER, PROOF_HEADER, SigningKey},
-    oauth::ASSERTION_TYPE,
-    secret::{base64, random_id, sha256},
-    store::WARNING_PERIOD,
+    identity::{NONCE_HEADER, PROOF_HEADER, SignedBody, SigningKey},
+    secret::random_id,
     wire::Reply,
 };
 
@@ -25,12 +22,11 @@ const TRIES: usize = 4;
 
 pub struct Client {
     pub channel: Channel,
-    id: String,
-    key: SigningKey,
+    pub(super) grant: Grant,
+    pub(super) key: SigningKey,
+    pub(super) held: Held,
+    proof_header: Value,
     heard: Mutex<Heard>,
-    /// Held while one is fetched, so that parallel calls share it.
-    token: tokio::sync::Mutex<Option<Arc<AccessToken>>>,
-    warned_of_end: Once,
 }
 
 /// What the gate's last reply said.
@@ -41,11 +37,18 @@ struct Heard {
     clock_offset: Seconds,
 }
 
-pub struct AccessToken {
-    pub authorization: HeaderValue,
-    hash: String,
-    /// By our own steady clock, since the gate's says nothing about ours.
-    renew_at: Instant,
+#[derive(Serialize)]
+struct Proof<'a> {
+    jti: String,
+    htm: &'a str,
+    htu: String,
+    iat: Seconds,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ath: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nonce: Option<String>,
+    /// A tunnel ends TLS, and could otherwise put another call under this proof.
+    body_sha256: String,
 }
 
 pub fn headers<const N: usize>(pairs: [(HeaderName, &str); N]) -> HeaderMap {
@@ -53,52 +56,48 @@ pub fn headers<const N: usize>(pairs: [(HeaderName, &str); N]) -> HeaderMap {
 }
 
 impl Client {
-    pub fn new(channel: Channel, id: String, key: SigningKey) -> Self {
-        Self {
-            channel,
-            id,
-            key,
-            heard: Mutex::default(),
-            token: Default::default(),
-            warned_of_end: Once::new(),
-        }
+    pub(super) fn new(channel: Channel, grant: Grant, key: SigningKey) -> Self {
+        let proof_header = json!({"typ": "dpop+jwt", "jwk": key.public.jwk()});
+        Self { channel, grant, key, proof_header, heard: Mutex::default(), held: Held::default() }
     }
 
-    fn gate_time(&self) -> Seconds {
+    pub(super) fn gate_time(&self) -> Seconds {
         clock::now() + self.heard.lock().clock_offset
     }
 
     /// Sends a request with a proof, again if the gate turned it down for a nonce or its clock. Such a
-    /// refusal comes before anything runs.
-    async fn send_proved(
+    /// refusal comes before anything runs. A refusal of the caller is an error, and any other reply is not.
+    pub(super) async fn send_proved(
         &self,
         method: &Method,
-        path: &'static str,
+        path: &str,
         headers: &HeaderMap,
         token_hash: Option<&str>,
         body: impl Fn() -> Bytes,
     ) -> Result<Reply, ClientError> {
+        let refused = if token_hash.is_some() { StatusCode::UNAUTHORIZED } else { StatusCode::BAD_REQUEST };
         let mut tries = 1..TRIES;
         loop {
-            let time = self.gate_time();
-            let mut claims = json!({"jti": random_id(), "htm": method.as_str(), "htu": format!("{}{path}", self.channel.url().origin), "iat": time});
-            for (name, value) in [("ath", token_hash), ("nonce", self.heard.lock().nonce.as_deref())] {
-                if let Some(value) = value {
-                    claims[name] = value.into();
-                }
-            }
-            let proof = self.key.sign(json!({"typ": "dpop+jwt", "jwk": self.key.public.jwk()}), &claims);
-            let mut headers = headers.clone();
+            let (time, body) = (self.gate_time(), body());
+            let proof = Proof {
+                jti: random_id(),
+                htm: method.as_str(),
+                htu: [&self.channel.url().origin, path].concat(),
+                iat: time,
+                ath: token_hash,
+                nonce: self.heard.lock().nonce.clone(),
+                body_sha256: SignedBody::hash(&body),
+            };
+            let (proof, mut headers) = (self.key.sign(self.proof_header.clone(), &proof), headers.clone());
             headers.extend(HeaderValue::try_from(proof).ok().map(|proof| (PROOF_HEADER, proof)));
-            let reply = self.channel.send(method.clone(), path, headers, body()).await?;
+            let reply = self.channel.send(method.clone(), path, headers, body).await?;
             self.hear(&reply.head.headers);
-            if reply.head.status.is_success() {
+            if reply.head.status != refused {
                 return Ok(reply);
             }
             let error = refusal(reply).await;
-            let is_curable = matches!(&error, ClientError::Refused { status, code, .. }
-                if (*status == StatusCode::UNAUTHORIZED || token_hash.is_none())
-                    && (code == "use_dpop_nonce" || (code == "invalid_dpop_proof" && (self.gate_time() - time).abs() > MINUTE)));
+            let is_curable = error.is("use_dpop_nonce")
+                || (error.is("invalid_dpop_proof") && (self.gate_time() - time).abs() > MINUTE);
             if !is_curable || tries.next().is_none() {
                 return Err(error);
             }
@@ -116,74 +115,25 @@ impl Client {
         }
     }
 
-    /// A token that is good for now, and not `refused`.
-    pub async fn token(&self, refused: Option<&Arc<AccessToken>>) -> Result<Arc<AccessToken>, ClientError> {
-        let mut held = self.token.lock().await;
-        let is_good = |token: &&Arc<AccessToken>| {
-            Instant::now() < token.renew_at && !refused.is_some_and(|bad| Arc::ptr_eq(bad, token))
-        };
-        match held.as_ref().filter(is_good) {
-            Some(token) => Ok(token.clone()),
-            None => Ok(held.insert(Arc::new(Box::pin(self.fetch_token()).await?)).clone()),
-        }
-    }
-
-    pub fn holds_fresh_token(&self) -> bool {
-        self.token
-            .try_lock()
-            .is_ok_and(|held| held.as_ref().is_some_and(|token| Instant::now() < token.renew_at))
-    }
-
-    async fn fetch_token(&self) -> Result<AccessToken, ClientError> {
-        let url = self.channel.url();
-        let form = || {
-            let time = self.gate_time();
-            let claims = json!({"iss": self.id, "sub": self.id, "aud": url.origin, "iat": time, "exp": time + MINUTE, "jti": random_id()});
-            let assertion = self.key.sign(json!({"typ": "client-authentication+jwt"}), &claims);
-            let fields = [
-                ("grant_type", "client_credentials"),
-                ("client_assertion_type", ASSERTION_TYPE),
-                ("client_assertion", &assertion),
-                ("resource", &url.resource),
-            ];
-            url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish().into()
-        };
-        let headers = headers([(header::CONTENT_TYPE, "application/x-www-form-urlencoded")]);
-        let answer = document(self.send_proved(&Method::POST, "/token", &headers, None, form).await?).await?;
-        if let Some(left) = answer["enrolment_expires_in"].as_i64().filter(|left| *left <= WARNING_PERIOD) {
-            self.warned_of_end.call_once(|| {
-                let left = clock::roughly(left);
-                tracing::warn!("this enrolment ends in {left}; ask the gate's operator to run: breakgate token extend NAME");
-            });
-        }
-        let text = answer["access_token"].as_str().unwrap_or_default();
-        let authorization = HeaderValue::try_from(format!("DPoP {text}")).ok().filter(|_| !text.is_empty());
-        let lifetime = answer["expires_in"].as_i64().unwrap_or(0).clamp(0, LONGEST_TOKEN);
-        Ok(AccessToken {
-            authorization: authorization.ok_or_else(|| ClientError::Lost("it holds no token".into()))?,
-            hash: base64(sha256(text)),
-            renew_at: Instant::now() + Duration::from_secs(lifetime.unsigned_abs()) * 4 / 5,
-        })
-    }
-
-    pub(super) async fn send_to_endpoint(
+    /// An MCP request, as this agent or for an `actor`. Tokens renew unseen.
+    pub async fn send(
         &self,
+        actor: Option<&Actor>,
         method: Method,
+        path: &str,
         mut headers: HeaderMap,
         body: Bytes,
     ) -> Result<Reply, ClientError> {
-        let mut refused = None;
-        let mut tries = 1..TRIES;
+        let (mut refused, mut tries) = (None, 1..TRIES);
         loop {
-            let token = self.token(refused.as_ref()).await?;
+            let token = match actor {
+                Some(actor) => self.token_for(actor, refused.as_ref()).await?,
+                None => self.token(refused.as_ref()).await?,
+            };
             headers.insert(header::AUTHORIZATION, token.authorization.clone());
-            match self.send_proved(&method, "/mcp", &headers, Some(&token.hash), || body.clone()).await {
+            match self.send_proved(&method, path, &headers, Some(&token.hash), || body.clone()).await {
                 // Its key was rotated, or the gate was rolled back to before it had that key.
-                Err(ClientError::Refused { status: StatusCode::UNAUTHORIZED, code, .. })
-                    if code == "invalid_token" && tries.next().is_some() =>
-                {
-                    refused = Some(token);
-                }
+                Err(error) if error.is("invalid_token") && tries.next().is_some() => refused = Some(token),
                 outcome => return outcome,
             }
         }

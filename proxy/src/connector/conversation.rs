@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, header};
 use parking_lot::Mutex;
 
-use super::{Client, ClientError};
+use super::{Client, ClientError, refusal};
 use crate::{
     protocol::{
         Asks, Revision, SESSION_HEADER, Shallow, VERSION_HEADER, key,
@@ -58,7 +58,10 @@ impl Conversation {
                 }
             },
         }
-        let reply = self.client.send_to_endpoint(method, headers, body).await?;
+        let reply = self.client.send(None, method, "/mcp", headers, body).await?;
+        if !reply.head.status.is_success() {
+            return Err(refusal(reply).await);
+        }
         if let Some(session) = reply.head.headers.get(SESSION_HEADER) {
             *self.session.lock() = Some(session.clone());
         }

@@ -7,7 +7,7 @@ use http::{Method, header};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Channel, Client, ClientError, Link, channel::document, client::headers};
+use super::{Channel, Client, ClientError, Link, channel::document, client::headers, tokens::Grant};
 use crate::{
     home::{Home, write_private},
     identity::SigningKey,
@@ -26,7 +26,7 @@ pub enum KeyStore {
     File,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Enrolment {
     version: u32,
     pub url: String,
@@ -38,7 +38,7 @@ pub struct Enrolment {
     key: KeyPlace,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct KeyPlace {
     store: KeyStore,
     thumbprint: String,
@@ -127,7 +127,7 @@ impl Enrolment {
             ))
         };
         // A forwarded port may pass TLS through, as SSH does, or end it, as ngrok does. Later requests trust what this one did.
-        let (pin, reply) = match send(Some(link.pin)).await {
+        let (pin, reply) = match send(link.pin).await {
             Err(error)
                 if link.url.is_forwarded
                     && matches!(error.downcast_ref(), Some(ClientError::NotTheGate(..))) =>
@@ -149,7 +149,8 @@ impl Enrolment {
             pin: pin.map(|pin| pin.to_string()),
             client_id: text("client_id")?.to_owned(),
             // It goes into a file's name and into commands that we print.
-            agent: parse_name(text("client_name")?)
+            // A delegate's has its parents' names before it.
+            agent: parse_name(crate::text::cut(&text("client_name")?.replace(['/', ':', '@', '='], "."), 64))
                 .map_err(|cause| anyhow!("the gate gave this agent a bad name: {cause}"))?,
             role: text("role").unwrap_or("unknown").to_owned(),
             key: place,
@@ -163,6 +164,11 @@ impl Enrolment {
             self.agent,
             self.url.trim_start_matches("https://").replace(['[', ']'], "").replace(':', "-")
         )
+    }
+
+    /// Whether two addresses have one authority.
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        self.pin.is_some() && self.pin == other.pin && self.url != other.url
     }
 
     pub fn key_file(&self, home: &Home) -> Option<PathBuf> {
@@ -200,24 +206,30 @@ impl Enrolment {
         {
             return Self::read(exact);
         }
-        let mut all = Self::all(home)?;
-        let labels = all.iter().map(Self::label).collect::<Vec<_>>().join(", ");
+        Self::pick(&Self::all(home)?, wanted).cloned()
+    }
+
+    pub fn pick<'a>(all: &'a [Self], wanted: Option<&str>) -> Result<&'a Self> {
+        let labels = || all.iter().map(Self::label).collect::<Vec<_>>().join(", ");
         ensure!(
             !all.is_empty(),
             "this machine has joined no gate. Run `breakgate invite NAME` at the gate, then `breakgate join LINK` here"
         );
-        all.retain(|enrolment| wanted.is_none_or(|wanted| enrolment.is_called(wanted)));
-        match (all.pop(), all.is_empty()) {
-            (Some(only), true) => Ok(only),
-            (Some(_), false) => bail!("more than one enrolment fits; name one of: {labels}"),
-            (None, _) => bail!("no enrolment is called {}; there are: {labels}", wanted.unwrap_or_default()),
+        let mut fitting =
+            all.iter().filter(|enrolment| wanted.is_none_or(|wanted| enrolment.is_called(wanted)));
+        match (fitting.next(), fitting.next()) {
+            (Some(only), None) => Ok(only),
+            (Some(_), Some(_)) => bail!("more than one enrolment fits; name one of: {}", labels()),
+            (None, _) => {
+                bail!("no enrolment is called {}; there are: {}", wanted.unwrap_or_default(), labels())
+            }
         }
     }
 
     fn is_called(&self, name: &str) -> bool {
         let is_url =
             |url: PublicUrl| url.host == name || url.authority() == name || url.read_resource(name).is_some();
-        self.agent == name || self.url.parse().is_ok_and(is_url)
+        self.agent == name || self.label() == name || self.url.parse().is_ok_and(is_url)
     }
 
     /// `patience` is how long a request waits for a gate that is not listening.
@@ -225,6 +237,10 @@ impl Enrolment {
         let url = self.url.parse().map_err(|cause| anyhow!("the enrolment's URL is damaged: {cause}"))?;
         let pin =
             self.pin.as_deref().map(str::parse).transpose().context("the enrolment's pin is damaged")?;
-        Ok(Client::new(Channel::new(url, pin, patience)?, self.client_id.clone(), self.key.load(home)?))
+        Ok(Client::new(
+            Channel::new(url, pin, patience)?,
+            Grant::Enrolled { client_id: self.client_id.clone() },
+            self.key.load(home)?,
+        ))
     }
 }

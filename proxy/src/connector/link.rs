@@ -6,6 +6,7 @@
 use anyhow::{Context, Result, anyhow};
 use breakgate_certs::Pin;
 
+use super::Channel;
 use crate::{identity::Code, listener::PublicUrl};
 
 const TUNNEL: &str = ".tunnel";
@@ -13,7 +14,8 @@ const TUNNEL: &str = ".tunnel";
 pub struct Link {
     pub url: PublicUrl,
     pub code: Code,
-    pub pin: Pin,
+    /// `None` only behind a tunnel.
+    pub pin: Option<Pin>,
 }
 
 impl Link {
@@ -28,21 +30,32 @@ impl Link {
         let (url, secrets) = text.split_once("/join#").with_context(|| damaged("code"))?;
         let (secrets, is_forwarded) =
             secrets.strip_suffix(TUNNEL).map_or((secrets, false), |rest| (rest, true));
-        let (code, pin) = secrets.split_once('.').with_context(|| damaged("fingerprint"))?;
+        let (code, pin) = match secrets.split_once('.') {
+            None if is_forwarded => (secrets, None),
+            parts => parts
+                .and_then(|(code, pin)| Some((code, Some(pin.parse().ok()?))))
+                .with_context(|| damaged("fingerprint"))?,
+        };
         let url = url.parse().map_err(|cause| anyhow!("the link's address is not usable: {cause}"))?;
         Ok(Self {
             url: PublicUrl { is_forwarded, ..url },
             code: Code::parse(code).with_context(|| damaged("code"))?,
-            pin: pin.parse().ok().with_context(|| damaged("fingerprint"))?,
+            pin,
         })
     }
 
+    /// To the same gate, and with the same trust, as this channel has.
+    pub fn beside(channel: &Channel, code: Code) -> Self {
+        let pin = channel.pin();
+        Self { url: PublicUrl { is_forwarded: pin.is_none(), ..channel.url().clone() }, code, pin }
+    }
+
     pub fn reveal(&self) -> String {
+        let pin = self.pin.map(|pin| format!(".{pin}")).unwrap_or_default();
         format!(
-            "{}/join#{}.{}{}",
+            "{}/join#{}{pin}{}",
             self.url.origin,
             self.code.reveal(),
-            self.pin,
             if self.url.is_forwarded { TUNNEL } else { "" }
         )
     }

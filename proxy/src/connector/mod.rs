@@ -7,6 +7,8 @@ mod conversation;
 mod enrolment;
 mod link;
 mod relay;
+mod tokens;
+mod workload;
 
 pub use channel::{Channel, ClientError, document, refusal};
 pub use client::{Client, headers};
@@ -14,3 +16,4 @@ pub use conversation::Conversation;
 pub use enrolment::{Enrolment, KeyStore};
 pub use link::Link;
 pub use relay::relay;
+pub use tokens::Actor;

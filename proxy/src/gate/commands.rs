@@ -40,9 +40,9 @@ impl Gate {
             UpstreamStatus { name: view.label(), is_up: outage.is_none() && view.listing.is_some(), state }
         });
         let describe = |agent: &Agent| {
-            let (last_seen, requests_underway) = self.presences.of(&agent.id).activity();
+            let (last_seen, requests_underway) = self.presences.of(agent).activity();
             let (name, role) = (agent.name.clone(), agent.role.clone());
-            AgentStatus { name, role, is_key_bound: agent.bound_key.is_some(), last_seen, requests_underway }
+            AgentStatus { name, role, is_key_bound: agent.binding.is_some(), last_seen, requests_underway }
         };
         let mut agents: Vec<_> = registry
             .agents()

@@ -30,7 +30,7 @@ use crate::{
     listener::Urls,
     mcp::{Catalog, Catalogs, Presences},
     oauth::OAuth,
-    store::Store,
+    store::{Agent, Store},
     text::printable,
     upstream::{Notice, Surroundings, Upstream, View, idle_settings},
 };
@@ -79,11 +79,14 @@ impl Settings {
         self.catalogs.get(scope, &self.upstreams, &self.absent)
     }
 
+    /// Also of the debuggers that discovery may yet find.
+    pub fn views(&self) -> impl Iterator<Item = Arc<View>> {
+        self.upstreams.iter().map(|upstream| upstream.view()).chain(self.absent.clone())
+    }
+
     /// A mistyped `deny` denies nothing, so the operator hears of it without asking.
     pub fn warn_of_idle_settings(&self) {
-        let views: Vec<_> =
-            self.upstreams.iter().map(|upstream| upstream.view()).chain(self.absent.clone()).collect();
-        idle_settings(&self.config, &views)
+        idle_settings(&self.config, &self.views().collect::<Vec<_>>())
             .iter()
             .for_each(|problem| tracing::warn!("{}", printable(problem)));
     }
@@ -91,6 +94,17 @@ impl Settings {
     /// A role that has been removed from the config may do nothing.
     pub fn role(&self, name: &str) -> Arc<Role> {
         self.config.roles.get(name).cloned().unwrap_or_else(|_| Arc::new(Role::empty(name)))
+    }
+
+    /// What the agent may do: its role, within its scopes. Nothing, once its issuer has left the config.
+    pub fn role_of(&self, agent: &Agent) -> Arc<Role> {
+        let role =
+            if self.has_issuer_of(agent) { self.role(&agent.role) } else { Role::empty(&agent.role).into() };
+        if agent.scopes.is_empty() { role } else { role.within(&agent.scopes).into() }
+    }
+
+    pub fn has_issuer_of(&self, agent: &Agent) -> bool {
+        agent.issuer().is_none_or(|name| self.config.issuers.iter().any(|issuer| issuer.name == name))
     }
 }
 
@@ -100,6 +114,7 @@ pub struct Served {
     pub url: String,
     pub is_forwarded: bool,
     pub is_publicly_trusted: bool,
+    pub certificate_origin: Option<String>,
     pub flags: ConfigFlags,
 }
 

@@ -5,6 +5,7 @@ use std::{io, net::SocketAddr, sync::Arc};
 use anyhow::{Context, Result, anyhow, ensure};
 use arc_swap::ArcSwap;
 use breakgate_certs::{OwnCertificate, Resolver};
+use futures_util::future::try_join_all;
 use tokio::{net::TcpSocket, sync::broadcast};
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +17,7 @@ use crate::{
     control,
     home::Home,
     identity::Identity,
-    listener::{self, PublicUrl, Urls},
+    listener::{self, CertificatePort, PublicUrl, Urls},
     store::Store,
     tunnel::{acme, ngrok::Ngrok},
     upstream::{self, Surroundings, Upstream},
@@ -29,6 +30,7 @@ pub struct Started {
     pub authority_was_reissued: bool,
     pub audits_to_stdout: bool,
     socket: tokio::net::TcpListener,
+    certificate_socket: Option<tokio::net::TcpListener>,
     control: control::Channel,
     pub metrics: Option<tokio::net::TcpListener>,
     ngrok: Option<Ngrok>,
@@ -72,6 +74,16 @@ impl Gate {
         let socket = bind(wanted).map_err(cannot_listen)?;
         let address = socket.local_addr()?;
 
+        let (mut certificate_socket, mut certificate_port) = (None, listening.certificate_port.clone());
+        if let Some(CertificatePort { listen, .. }) = &mut certificate_port {
+            let socket = bind(*listen).with_context(|| {
+                format!(
+                    "the gate can't listen on {listen}; choose another address under [client_certificates]"
+                )
+            })?;
+            (*listen, certificate_socket) = (socket.local_addr()?, Some(socket));
+        }
+
         let notices = broadcast::Sender::new(256);
         let around = Arc::new(Surroundings {
             store: store.clone(),
@@ -86,7 +98,7 @@ impl Gate {
 
         let mut public_urls =
             if listen.public_url.is_empty() { listening.public_urls.clone() } else { listen.public_url };
-        let names = match Urls::new(address, &public_urls) {
+        let names = match Urls::new(address, &public_urls, certificate_port.as_ref()) {
             // ngrok ends TLS, so its name is not needed here, and it is not known until ngrok has the authority's file.
             Err(_) if listen.ngrok => Vec::new(),
             urls => urls?.hosts(),
@@ -101,7 +113,7 @@ impl Gate {
             public_urls.splice(..public_urls.len().min(1), [PublicUrl { is_forwarded: true, ..url }]);
             ngrok = Some(agent);
         }
-        let urls = Urls::new(address, &public_urls)?;
+        let urls = Urls::new(address, &public_urls, certificate_port.as_ref())?;
         ensure!(
             listening.acme.is_none() || !urls.domains().is_empty(),
             "[acme] needs a public_url with the gate's domain name"
@@ -115,6 +127,7 @@ impl Gate {
                 url: url.origin.clone(),
                 is_forwarded: url.is_forwarded,
                 is_publicly_trusted,
+                certificate_origin: urls.for_certificates().map(|url| url.origin.clone()),
                 flags: flags.clone(),
             },
         )?;
@@ -153,6 +166,7 @@ impl Gate {
             audits_to_stdout: copies_to_stdout,
             authority_was_reissued,
             socket,
+            certificate_socket: certificate_socket.map(|socket| socket.listen(1024)).transpose()?,
             control,
             metrics,
             ngrok,
@@ -198,7 +212,11 @@ impl Started {
     pub async fn run(mut self, alongside: impl Future<Output = Result<()>>) -> Result<()> {
         let gate = self.gate;
         let mut stop_signals = StopSignals::new().context("the gate can't listen for Ctrl-C")?;
-        let serving = tokio::spawn(listener::serve(gate.clone(), self.socket));
+        let serving = tokio::spawn(try_join_all(
+            [(Some(self.socket), false), (self.certificate_socket, true)]
+                .into_iter()
+                .filter_map(|(socket, asks)| Some(listener::serve(gate.clone(), socket?, asks))),
+        ));
         let outcome = tokio::select! {
             () = stop_signals.next() => Ok(()),
             Err(error) = alongside => Err(error),
@@ -212,7 +230,7 @@ impl Started {
         };
         gate.stopping.cancel();
         let served = tokio::select! {
-            served = serving => served?,
+            served = serving => served?.map(drop),
             () = stop_signals.next() => Ok(()),
             never = self.control.serve(|command| gate.obey(command)) => never,
         };

@@ -39,7 +39,7 @@ impl Gate {
         }
         // A command that names a role has just read it from the file, and relies on our having it too.
         if let Ok(source) = Config::read(&self.home, &self.flags)
-            && source != self.settings().config.source
+            && self.settings().config.differs_from(&source)
         {
             let _ = self.reload_config(source);
         }
@@ -56,7 +56,7 @@ impl Gate {
         }
         if config.listening != self.settings().config.listening {
             tracing::warn!(
-                "the new listen, public_url, metrics, [audit], [tls] or [acme] takes effect when the gate is restarted"
+                "the new listen, public_url, metrics, [audit], [client_certificates], [tls] or [acme] takes effect when the gate is restarted"
             );
         }
         self.put_in_force(config.clone())?;
@@ -160,7 +160,7 @@ impl Edits {
             *self = Self { last_read: Some(read), is_handled: false };
         } else if !std::mem::replace(&mut self.is_handled, true) {
             let outcome = read.and_then(|source| {
-                let is_new = source != gate.settings().config.source;
+                let is_new = gate.settings().config.differs_from(&source);
                 if is_new { gate.reload_config(source).map_err(|error| format!("{error:#}")) } else { Ok(()) }
             });
             if let Err(cause) = outcome {

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Home(PathBuf);
 
 impl Home {
@@ -52,6 +52,11 @@ impl Home {
     /// The gates that this machine has joined.
     pub fn agent_dir(&self) -> Result<PathBuf> {
         self.private_dir("agent")
+    }
+
+    /// It changes with each `join`.
+    pub fn last_join(&self) -> Option<std::time::SystemTime> {
+        fs::metadata(self.0.join("agent")).and_then(|about| about.modified()).ok()
     }
 
     /// The home may be a folder that the user has other uses for, so only ours inside it are locked.

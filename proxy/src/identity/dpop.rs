@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     clock::Seconds,
-    secret::{random_id, sha256},
+    secret::{base64, random_id, sha256},
 };
 
 pub const PROOF_HEADER: HeaderName = HeaderName::from_static("dpop");
@@ -35,6 +35,23 @@ struct Claims {
     iat: f64,
     ath: Option<String>,
     nonce: Option<String>,
+    /// Our own claim, since RFC 9449 does not cover the body.
+    body_sha256: Option<String>,
+}
+
+/// What a proof said of the body, if anything.
+#[derive(Clone, Default)]
+pub struct SignedBody(Option<String>);
+
+impl SignedBody {
+    pub fn hash(body: &[u8]) -> String {
+        base64(sha256(body))
+    }
+
+    pub fn check(&self, body: &[u8]) -> Result<(), Refusal> {
+        let is_same = self.0.as_ref().is_none_or(|signed| *signed == Self::hash(body));
+        if is_same { Ok(()) } else { Err(Refusal::BadProof("the body is not the one that the proof signed")) }
+    }
 }
 
 /// The request that a proof has to be for.
@@ -71,6 +88,10 @@ impl Proof {
         let is_for_token = target.token_hash.is_none_or(|hash| claims.ath.as_deref() == Some(hash));
         ensure(is_for_token, "the proof is for another token")?;
         Ok(Self { key, claims })
+    }
+
+    pub fn into_body(self) -> SignedBody {
+        SignedBody(self.claims.body_sha256)
     }
 }
 
@@ -168,6 +189,7 @@ mod tests {
                 htu: String::new(),
                 iat: 0.0,
                 ath: None,
+                body_sha256: None,
                 nonce: Some(nonce.clone()),
             },
         };

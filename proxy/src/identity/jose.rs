@@ -5,11 +5,13 @@ use jsonwebtoken::{Algorithm, DecodingKey};
 use serde::{Deserialize, Serialize, de::DeserializeOwned, de::IgnoredAny};
 use serde_json::{Value, json};
 
+use super::Binding;
 use crate::secret::{base64, from_base64, sha256};
 
 /// `Ed25519` is the name that RFC 9864 gives `EdDSA` on that curve.
 pub const ALGORITHMS: [&str; 3] = ["ES256", "EdDSA", "Ed25519"];
-const LONGEST_JWT: usize = 8 * 1024;
+/// An ID token can list hundreds of groups.
+const LONGEST_JWT: usize = 24 * 1024;
 
 #[derive(Clone)]
 pub struct PublicKey {
@@ -50,16 +52,30 @@ impl PublicKey {
         Ok(Self::new(algorithm, key.map_err(|_| "the JWK is malformed")?, canonical_jwk))
     }
 
-    /// The same, or an RSA key, with which hosted clients sign their assertions.
-    pub fn of_client(jwk: &Value) -> Result<Self, &'static str> {
-        let member = |name: &str| jwk[name].as_str().filter(|text| from_base64(text).is_some());
-        let (Some("RSA"), Some(n), Some(e), None) =
-            (jwk["kty"].as_str(), member("n"), member("e"), jwk.get("d"))
-        else {
-            return Self::from_jwk(jwk);
+    /// The same, or an RSA or P-384 key, with which hosted clients and outside issuers sign.
+    pub fn of_any_kind(jwk: &Value) -> Result<Self, &'static str> {
+        let member = |name: &str| {
+            jwk[name].as_str().filter(|text| from_base64(text).is_some() && jwk.get("d").is_none())
         };
-        let key = DecodingKey::from_rsa_components(n, e).map_err(|_| "the JWK is malformed")?;
-        Ok(Self::new(Algorithm::RS256, key, format!(r#"{{"e":"{e}","kty":"RSA","n":"{n}"}}"#)))
+        let (algorithm, key, canonical_jwk) =
+            match (jwk["kty"].as_str(), member("n").zip(member("e")), member("x").zip(member("y"))) {
+                (Some("RSA"), Some((n, e)), _) => (
+                    Algorithm::RS256,
+                    DecodingKey::from_rsa_components(n, e),
+                    format!(r#"{{"e":"{e}","kty":"RSA","n":"{n}"}}"#),
+                ),
+                (Some("EC"), _, Some((x, y))) if jwk["crv"] == "P-384" => (
+                    Algorithm::ES384,
+                    DecodingKey::from_ec_components(x, y),
+                    format!(r#"{{"crv":"P-384","kty":"EC","x":"{x}","y":"{y}"}}"#),
+                ),
+                _ => return Self::from_jwk(jwk),
+            };
+        Ok(Self::new(algorithm, key.map_err(|_| "the JWK is malformed")?, canonical_jwk))
+    }
+
+    pub fn binding(&self) -> Binding {
+        Binding::Key(self.thumbprint.clone())
     }
 
     fn new(algorithm: Algorithm, key: DecodingKey, canonical_jwk: String) -> Self {
@@ -95,7 +111,7 @@ impl SigningKey {
 
 #[derive(Deserialize)]
 pub struct Header {
-    alg: String,
+    pub alg: String,
     pub typ: Option<String>,
     pub kid: Option<String>,
     pub jwk: Option<Value>,
@@ -124,18 +140,39 @@ impl<'a, Claims: DeserializeOwned> Jwt<'a, Claims> {
         &self.claims
     }
 
-    /// The key decides the algorithm; the header only has to agree.
+    /// Of what is signed. An ECDSA signature has a second spelling, so the whole text does not name a JWT.
+    pub fn digest(&self) -> [u8; 32] {
+        sha256(self.signed)
+    }
+
     pub fn verify(self, key: &PublicKey) -> Option<Claims> {
-        let algorithm = match (key.algorithm, self.header.alg.as_str()) {
-            (Algorithm::EdDSA, "EdDSA" | "Ed25519")
-            | (Algorithm::ES256, "ES256")
-            | (Algorithm::RS256, "RS256") => key.algorithm,
-            (Algorithm::RS256, "PS256") => Algorithm::PS256,
-            _ => return None,
+        self.is_signed_by(key).then_some(self.claims)
+    }
+
+    /// The key decides the kind of algorithm; the header only has to agree.
+    pub fn is_signed_by(&self, key: &PublicKey) -> bool {
+        use Algorithm::*;
+        let named = if self.header.alg == "Ed25519" { Ok(EdDSA) } else { self.header.alg.parse() };
+        let algorithm = match (key.algorithm, named) {
+            (RS256, Ok(named @ (RS256 | RS384 | RS512 | PS256 | PS384 | PS512))) => named,
+            (own, Ok(named)) if own == named => own,
+            _ => return false,
         };
         jsonwebtoken::crypto::verify(self.signature, self.signed.as_bytes(), &key.key, algorithm)
-            .ok()?
-            .then_some(self.claims)
+            .unwrap_or(false)
+    }
+}
+
+impl Jwt<'_, Value> {
+    /// Not verified.
+    pub fn audiences(&self) -> Vec<&str> {
+        let named = &self.claims["aud"];
+        named
+            .as_array()
+            .map_or(std::slice::from_ref(named), Vec::as_slice)
+            .iter()
+            .map(|one| one.as_str().unwrap_or_default())
+            .collect()
     }
 }
 

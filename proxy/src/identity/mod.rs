@@ -1,5 +1,6 @@
 //! Who is calling: enrolment, tokens and proofs of possession.
 
+mod binding;
 mod code;
 mod dpop;
 
@@ -11,19 +12,19 @@ mod registry;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
+pub use binding::Binding;
 pub use code::Code;
-pub use dpop::{NONCE_HEADER, PROOF_HEADER, Proof, Target};
+pub use dpop::{NONCE_HEADER, PROOF_HEADER, Proof, SignedBody, Target};
 use http::{HeaderMap, header};
 pub use jose::{ALGORITHMS, Jwt, PublicKey, SigningKey};
 use parking_lot::Mutex;
 pub use refusal::Refusal;
-pub use registry::Registry;
-use registry::Token;
+pub use registry::{Registry, Token};
 use tokio::sync::watch;
 
 use crate::{
     clock::{self, HOUR, MINUTE, Seconds},
-    listener::{PublicUrl, Urls},
+    listener::{Arrival, Urls},
     store::{Agent, Store},
 };
 
@@ -47,11 +48,12 @@ pub struct Identity {
 pub struct Caller {
     pub agent: Arc<Agent>,
     token: Arc<Token>,
+    pub body: SignedBody,
 }
 
 impl Caller {
     pub fn is_bearer(&self) -> bool {
-        self.token.claims.cnf.is_none()
+        self.token.claims.cnf.is_none() || self.agent.counts_as_bearer
     }
 
     pub fn token_end(&self) -> Seconds {
@@ -120,7 +122,7 @@ impl Identity {
     pub fn authenticate(
         &self,
         request: &http::Request<impl Sized>,
-        url: &PublicUrl,
+        arrival: &Arrival,
         upstream: Option<&str>,
         urls: &Urls,
     ) -> Result<Caller, Rejected> {
@@ -135,24 +137,31 @@ impl Identity {
             if !urls.is_audience(&token.claims.aud, upstream) {
                 return Err(Refusal::TokenForOtherResource);
             }
-            match (&token.claims.cnf, scheme) {
-                (None, Scheme::Bearer) => {}
-                (None, Scheme::Dpop) => return Err(Refusal::BearerTokenAsDpop),
-                (Some(_), Scheme::Bearer) => return Err(Refusal::BoundTokenAsBearer),
-                (Some(bound_to), Scheme::Dpop) => {
-                    let address = [&url.origin, request.uri().path()].concat();
+            let body = match (&token.claims.cnf, scheme) {
+                (None, Scheme::Bearer) => SignedBody::default(),
+                (Some(bound_to @ Binding::Certificate(_)), Scheme::Bearer) => {
+                    arrival.check_certificate(bound_to)?;
+                    SignedBody::default()
+                }
+                (None | Some(Binding::Certificate(_)), Scheme::Dpop) => {
+                    return Err(Refusal::BearerTokenAsDpop);
+                }
+                (Some(Binding::Key(_)), Scheme::Bearer) => return Err(Refusal::BoundTokenAsBearer),
+                (Some(Binding::Key(bound_to)), Scheme::Dpop) => {
+                    let address = [&arrival.url.origin, request.uri().path()].concat();
                     let target = dpop::Target { method, url: &address, token_hash: Some(&token.hash) };
                     let proof = dpop::Proof::verify(headers, &target)?;
-                    if proof.key.thumbprint != bound_to.jkt {
+                    if proof.key.thumbprint != *bound_to {
                         return Err(Refusal::ProofByOtherKey);
                     }
                     self.nonces.spend(&proof, now)?;
+                    proof.into_body()
                 }
-            }
-            Ok(agent.clone())
+            };
+            Ok((agent.clone(), body))
         };
         match check() {
-            Ok(agent) => Ok(Caller { agent, token }),
+            Ok((agent, body)) => Ok(Caller { agent, token, body }),
             Err(refusal) => {
                 Err(Rejected { refusal, agent: registry.agent(&token.claims.client_id).cloned() })
             }

@@ -34,7 +34,16 @@ pub enum Refusal {
     BearerTokenAsDpop,
     #[error("the proof was made with another key than the token is bound to")]
     ProofByOtherKey,
-
+    #[error("the token is bound to a client certificate, and this connection has another or none")]
+    OtherCertificate,
+    #[error(
+        "the gate's operator has revoked this caller; they can lift that with: breakgate token unblock NAME"
+    )]
+    Blocked,
+    #[error("{0}")]
+    BadScope(&'static str),
+    #[error("the issuer's keys can't be had; the gate's log says why")]
+    IssuerDown,
     #[error("this gate has no such enrolment; ask its operator for a new invite")]
     UnknownAgent,
     #[error("the enrolment was revoked; ask the gate's operator for a new invite")]
@@ -63,7 +72,7 @@ pub enum Refusal {
     BadRedirect,
     #[error("this grant type is not supported")]
     UnsupportedGrant,
-    #[error("the resource is not this gate's MCP URL")]
+    #[error("the resource is not this gate's MCP URL, or is beyond what the grant reaches")]
     BadTarget,
     #[error("the gate could not reach its state; its log says why")]
     StateFailure,
@@ -83,12 +92,15 @@ impl Refusal {
             | BoundTokenAsBearer
             | BearerTokenAsDpop
             | ProofByOtherKey
+            | OtherCertificate
             | BadInvite => "invalid_token",
             UnknownAgent | Revoked | EnrolmentEnded => bad_identity,
             BadProof(_) => "invalid_dpop_proof",
             NonceNeeded => "use_dpop_nonce",
             BadClient(_) | BadSecret => "invalid_client",
-            BadGrant(_) => "invalid_grant",
+            BadGrant(_) | Blocked => "invalid_grant",
+            BadScope(_) => "invalid_scope",
+            IssuerDown => "temporarily_unavailable",
             BadRedirect => "invalid_redirect_uri",
             BadMetadata(_) => "invalid_client_metadata",
             UnsupportedGrant => "unsupported_grant_type",
@@ -117,6 +129,7 @@ impl Refusal {
             Refusal::BadSecret => {
                 self.respond(StatusCode::UNAUTHORIZED, code, Some(r#"Basic realm="breakgate""#.into()))
             }
+            Refusal::IssuerDown => self.respond(StatusCode::SERVICE_UNAVAILABLE, code, None),
             Refusal::StateFailure => self.respond(StatusCode::INTERNAL_SERVER_ERROR, code, None),
             _ => self.respond(StatusCode::BAD_REQUEST, code, None),
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    CLOCK_LEEWAY, Refusal,
+    Binding, CLOCK_LEEWAY, Refusal,
     jose::{Jwt, SigningKey},
 };
 use crate::{
@@ -32,12 +32,12 @@ pub struct Claims {
     jti: String,
     series: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub cnf: Option<Confirmation>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Confirmation {
-    pub jkt: String,
+    pub cnf: Option<Binding>,
+    /// These two are for whoever reads the token. The gate goes by the enrolment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    scope: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    act: Option<Value>,
 }
 
 /// A token whose signature was good. Whether it still counts is for [`Registry::standing`].
@@ -80,26 +80,34 @@ impl Registry {
         }
     }
 
-    /// A token for `agent`, bound to the key with that thumbprint if there is one. With an
-    /// upstream's name, it is for that one's path alone.
+    /// With an upstream's name, the token is for that one's path alone.
     pub fn mint(
         &self,
         agent: &Agent,
         (url, upstream): (&PublicUrl, Option<&str>),
-        thumbprint: Option<&str>,
+
         now: Seconds,
         end: Seconds,
     ) -> String {
+        let mut chain = agent.name.split('/');
         let claims = Claims {
-            iss: url.origin.clone(),
-            sub: agent.name.clone(),
+            iss: url.issuer().into(),
+            sub: chain.next().unwrap_or_default().into(),
+            // RFC 8693: the outermost is the one that acts now.
+            act: chain.fold(None, |earlier, name| {
+                Some(match earlier {
+                    Some(earlier) => json!({"sub": name, "act": earlier}),
+                    None => json!({"sub": name}),
+                })
+            }),
+            scope: agent.scopes.last().map(ToString::to_string),
             aud: url.resource_of(upstream),
             client_id: agent.id.clone(),
             iat: now,
             exp: end,
             jti: random_id(),
             series: agent.series.clone(),
-            cnf: thumbprint.map(|jkt| Confirmation { jkt: jkt.to_owned() }),
+            cnf: agent.binding.clone(),
         };
         let key = &self.keys[0];
         key.sign(json!({"typ": TOKEN_TYPE, "kid": key.public.thumbprint}), &claims)
@@ -127,6 +135,12 @@ impl Registry {
         let is_in_grace =
             agent.previous_series.as_ref().is_some_and(|(old, until)| old == series && now < *until);
         if *series == agent.series || is_in_grace { Ok(agent) } else { Err(Refusal::TokenRotated) }
+    }
+
+    /// When a token that stands now runs out, or its grace does.
+    pub fn end_of(&self, token: &Token, agent: &Agent) -> Seconds {
+        let grace = agent.previous_series.as_ref().filter(|_| token.claims.series != agent.series);
+        grace.map_or(token.claims.exp, |(_, until)| token.claims.exp.min(*until))
     }
 
     /// A value that only this gate can make for these parts. `purpose` keeps one kind from passing as another.

@@ -14,6 +14,7 @@ use axum::{
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
 use tower::ServiceExt;
 
 use super::PublicUrl;
@@ -21,6 +22,7 @@ use crate::{
     audit::Event,
     clock::{self, Seconds},
     gate::{Gate, GateRef},
+    identity::{Binding, Refusal},
     mcp::transport::streamable,
     text::cut,
 };
@@ -30,6 +32,30 @@ use crate::{
 pub struct Arrival {
     pub url: Arc<PublicUrl>,
     pub peer: Peer,
+    pub certificate: Option<Arc<ClientCertificate>>,
+}
+
+/// From the gate's own TLS connection, and never from a header.
+pub struct ClientCertificate {
+    pub binding: Binding,
+    pub chain: Vec<CertificateDer<'static>>,
+}
+
+/// What all of a connection's requests have in common.
+pub struct Connection {
+    pub peer: SocketAddr,
+    pub asks_for_certificates: bool,
+    pub certificate: Option<Arc<ClientCertificate>>,
+}
+
+impl Arrival {
+    pub fn check_certificate(&self, wanted: &Binding) -> Result<(), Refusal> {
+        self.certificate
+            .as_ref()
+            .filter(|shown| shown.binding == *wanted)
+            .map(drop)
+            .ok_or(Refusal::OtherCertificate)
+    }
 }
 
 /// For the record only. A tunnel and the debugged program both come from loopback, and either can write any header.
@@ -61,9 +87,10 @@ const HOSTED_ORIGINS: [&str; 3] = ["https://claude.ai", "https://claude.com", "h
 pub async fn admit(
     gate: &GateRef,
     routes: &Router,
-    peer: SocketAddr,
+    connection: &Connection,
     mut request: Request<Incoming>,
 ) -> Response {
+    let peer = connection.peer;
     let refuse = |status, cause: String| {
         gate.audit.turned_away(Event::Request, None, &cause, peer.into());
         (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], cause + "\n").into_response()
@@ -71,7 +98,7 @@ pub async fn admit(
     if let Some(cause) = &*gate.inspected.load() {
         return refuse(StatusCode::SERVICE_UNAVAILABLE, cause.to_string());
     }
-    let (url, cors_origin) = match check(gate, &request) {
+    let (url, cors_origin) = match check(gate, connection, &request) {
         Ok(passed) => passed,
         Err(cause) => return refuse(StatusCode::FORBIDDEN, cause),
     };
@@ -94,7 +121,8 @@ pub async fn admit(
                 .ok()
         };
         let peer = Peer { socket: peer, beyond: if url.is_forwarded { last_hop() } else { None } };
-        let (arrival, path) = (Arrival { url, peer }, request.uri().path());
+        let (arrival, path) =
+            (Arrival { url, peer, certificate: connection.certificate.clone() }, request.uri().path());
         // Nearly every request is one of these, and they are spared the router's allocations.
         if path == "/mcp" || path.starts_with("/mcp/") {
             streamable::endpoint(gate.clone(), arrival, request.map(axum::body::Body::new)).await
@@ -125,7 +153,11 @@ fn date() -> Option<HeaderValue> {
 }
 
 /// The public URL that the request is for, and its `Origin` if that one is configured for CORS.
-fn check(gate: &Gate, request: &Request<Incoming>) -> Result<(Arc<PublicUrl>, Option<HeaderValue>), String> {
+fn check(
+    gate: &Gate,
+    connection: &Connection,
+    request: &Request<Incoming>,
+) -> Result<(Arc<PublicUrl>, Option<HeaderValue>), String> {
     let text = |value| HeaderValue::to_str(value).unwrap_or("?");
     let in_target = request.uri().authority().map(|authority| authority.as_str());
     let mut hosts = in_target.into_iter().chain(request.headers().get_all(header::HOST).iter().map(text));
@@ -133,7 +165,7 @@ fn check(gate: &Gate, request: &Request<Incoming>) -> Result<(Arc<PublicUrl>, Op
     if hosts.any(|other| !other.eq_ignore_ascii_case(host)) {
         return Err("the request names more than one Host".into());
     }
-    let url = gate.urls.by_authority(host).cloned().ok_or_else(|| {
+    let url = gate.urls.of_listener(connection.asks_for_certificates).by_authority(host).cloned().ok_or_else(|| {
         format!(
             "the Host {} is not a name of this gate; if it should be, start the gate with that --public-url",
             cut(host, 100)
@@ -143,7 +175,7 @@ fn check(gate: &Gate, request: &Request<Incoming>) -> Result<(Arc<PublicUrl>, Op
     let mut origins = request.headers().get_all(header::ORIGIN).iter();
     let Some(origin) = origins.next() else { return Ok((url, None)) };
     let name = if origins.next().is_none() { text(origin) } else { "(several)" };
-    let is_sign_in = request.uri().path() == "/authorize";
+    let is_sign_in = matches!(request.uri().path(), "/authorize" | "/callback");
     if gate.settings().config.allowed_origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(name)) {
         return Ok((url, Some(origin.clone()).filter(|_| !is_sign_in)));
     }

@@ -12,7 +12,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-pub use front::{Arrival, Peer};
+pub use front::{Arrival, ClientCertificate, Peer};
 use http::{StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
@@ -29,9 +29,9 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
-pub use urls::{PublicUrl, Urls};
+pub use urls::{CertificatePort, PublicUrl, Urls};
 
-use crate::{audit::Event, gate::GateRef};
+use crate::{audit::Event, gate::GateRef, identity::Binding};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// Also how long an idle HTTP/1.1 connection is kept.
@@ -45,15 +45,21 @@ struct Server {
     tls: TlsAcceptor,
     http: auto::Builder<TokioExecutor>,
     routes: Router,
+    asks_for_certificates: bool,
 }
 
 /// Serves until the gate stops, then gives calls that are under way a moment to finish.
-pub async fn serve(gate: GateRef, socket: TcpListener) -> anyhow::Result<()> {
+pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bool) -> anyhow::Result<()> {
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);
     http.http2().timer(TokioTimer::new()).max_header_list_size(LARGEST_HEAD).keep_alive_interval(HEADER_TIME);
-    let tls = TlsAcceptor::from(Arc::new(gate.certificates.server_config()?));
-    let server = Arc::new(Server { routes: routes::routes(gate.clone()), gate, tls, http });
+    let tls = if asks_for_certificates {
+        gate.certificates.config_that_asks_clients()
+    } else {
+        gate.certificates.server_config()
+    };
+    let (tls, routes) = (Arc::new(tls?).into(), routes::routes(gate.clone(), asks_for_certificates));
+    let server = Arc::new(Server { gate, tls, http, routes, asks_for_certificates });
     let connections = GracefulShutdown::new();
     while let Some(accepted) = server.gate.stopping.run_until_cancelled(socket.accept()).await {
         match accepted {
@@ -79,11 +85,22 @@ impl Server {
             .stopping
             .run_until_cancelled(timeout(HANDSHAKE_TIME, Box::pin(self.handshake(stream, peer))));
         let Some(Ok(Some(stream))) = handshake.await else { return };
+        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| {
+            Some(Arc::new(ClientCertificate {
+                binding: Binding::to_certificate(chain.first()?),
+                chain: chain.to_vec(),
+            }))
+        });
+        let shared = Arc::new((
+            self.clone(),
+            front::Connection { peer, asks_for_certificates: self.asks_for_certificates, certificate },
+        ));
         let service = hyper::service::service_fn(|request| {
-            let server = self.clone();
+            let shared = shared.clone();
             // Boxed, or each idle connection would keep room for it.
             Box::pin(async move {
-                Ok::<_, Infallible>(front::admit(&server.gate, &server.routes, peer, request).await)
+                let (server, connection) = &*shared;
+                Ok::<_, Infallible>(front::admit(&server.gate, &server.routes, connection, request).await)
             })
         });
         if let Err(error) = watcher.watch(self.http.serve_connection(TokioIo::new(stream), service)).await {

@@ -13,23 +13,28 @@ use crate::{
     audit::Event,
     gate::GateRef,
     mcp::transport::legacy,
-    oauth::{authorize, metadata, register, revoke, token},
+    oauth::{authorize, company, metadata, register, revoke, token},
 };
 
-pub fn routes(gate: GateRef) -> Router {
-    Router::new()
+pub fn routes(gate: GateRef, asks_for_certificates: bool) -> Router {
+    let on_both_ports = Router::new()
         .route("/sse", get(legacy::open))
         .route("/messages", post(legacy::post))
-        .route("/authorize", get(authorize::show).post(authorize::submit))
         .route("/token", post(token::token))
-        .route("/register", post(register::register))
         .route("/revoke", post(revoke::revoke))
         .route("/.well-known/oauth-protected-resource", get(metadata::resource))
         .route("/.well-known/oauth-protected-resource/{*path}", get(metadata::resource))
+        .fallback(nothing_here);
+    if asks_for_certificates {
+        return on_both_ports.with_state(gate);
+    }
+    on_both_ports
+        .route("/authorize", get(authorize::show).post(authorize::submit))
+        .route("/callback", get(company::callback))
+        .route("/register", post(register::register))
         .route("/.well-known/oauth-authorization-server", get(metadata::server))
         .route("/.well-known/jwks.json", get(metadata::keys))
         .route("/join", get("This link is for the agent's machine. Run there: breakgate join LINK\n"))
-        .fallback(nothing_here)
         .with_state(gate)
 }
 

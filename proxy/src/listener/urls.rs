@@ -20,6 +20,16 @@ pub struct PublicUrl {
     pub port: u16,
     /// Something on this machine carries its traffic to the gate, and may end TLS on the way.
     pub is_forwarded: bool,
+    pub is_for_certificates: bool,
+    /// The origin of the port for client certificates; and for that port, the gate's first.
+    pub other_origin: Option<String>,
+}
+
+/// Where clients show certificates.
+#[derive(Clone, PartialEq)]
+pub struct CertificatePort {
+    pub listen: SocketAddr,
+    pub public_url: Option<PublicUrl>,
 }
 
 impl PartialEq for PublicUrl {
@@ -60,11 +70,17 @@ impl FromStr for PublicUrl {
             host,
             port: url.port().unwrap_or(443),
             is_forwarded: false,
+            is_for_certificates: false,
+            other_origin: None,
         })
     }
 }
 
 impl PublicUrl {
+    pub fn issuer(&self) -> &str {
+        self.other_origin.as_ref().filter(|_| self.is_for_certificates).unwrap_or(&self.origin)
+    }
+
     /// The host, and the port unless it is 443.
     pub fn authority(&self) -> &str {
         &self.origin["https://".len()..]
@@ -109,12 +125,18 @@ impl PublicUrl {
         }
     }
 
+    /// Whether a workload's JWT with this audience is for the gate. Drafts differ on which URL that is.
+    pub fn is_named_by(&self, audience: &str) -> bool {
+        audience.strip_suffix("/token") == Some(self.issuer()) || self.read_resource(audience) == Some(None)
+    }
+
     /// What a client's `resource` parameter means, in any of the spellings that clients use: this whole gate,
     /// or one upstream of it. `None` if it is something else.
     pub fn read_resource(&self, named: &str) -> Option<Option<String>> {
+        let is_ours = |origin: String| origin == self.origin || Some(origin) == self.other_origin;
         let url = Url::parse(named)
             .ok()
-            .filter(|url| url.origin().ascii_serialization() == self.origin && url.fragment().is_none())?;
+            .filter(|url| is_ours(url.origin().ascii_serialization()) && url.fragment().is_none())?;
         upstream_in(url.path())
     }
 }
@@ -131,10 +153,34 @@ pub struct Urls {
     public: Vec<Arc<PublicUrl>>,
     /// The listen address and the loopback names. They lead to the first public URL.
     aliases: Vec<PublicUrl>,
+    for_certificates: Option<Box<Self>>,
 }
 
 impl Urls {
-    pub fn new(listen: SocketAddr, public: &[PublicUrl]) -> Result<Self> {
+    pub fn new(
+        listen: SocketAddr,
+        public: &[PublicUrl],
+        certificates: Option<&CertificatePort>,
+    ) -> Result<Self> {
+        let mut urls = Self::of_port(listen, public)?;
+        let Some(port) = certificates else { return Ok(urls) };
+        let (first, ip) = (urls.first(), port.listen.ip());
+        let beside_first = || {
+            let mut url = Url::parse(&first.origin)
+                .ok()
+                .filter(|_| !first.is_forwarded && (ip.is_unspecified() || ip == listen.ip()))?;
+            url.set_port(Some(port.listen.port())).ok()?;
+            url.as_str().parse().ok()
+        };
+        let mut second =
+            Self::of_port(port.listen, port.public_url.clone().or_else(beside_first).as_slice())?;
+        let own = Arc::make_mut(&mut second.public[0]);
+        (own.is_for_certificates, own.other_origin) = (true, Some(first.origin.clone()));
+        urls.public.iter_mut().for_each(|url| Arc::make_mut(url).other_origin = Some(own.origin.clone()));
+        Ok(Self { for_certificates: Some(second.into()), ..urls })
+    }
+
+    fn of_port(listen: SocketAddr, public: &[PublicUrl]) -> Result<Self> {
         let at = |host: &str| format!("https://{host}:{}", listen.port()).parse::<PublicUrl>().ok();
         let own = format!("https://{listen}").parse::<PublicUrl>().ok();
         let mut public: Vec<_> =
@@ -150,7 +196,7 @@ impl Urls {
         for url in &mut public {
             url.is_forwarded |= listen.ip().is_loopback() && !aliases.contains(url);
         }
-        Ok(Self { public: public.into_iter().map(Arc::new).collect(), aliases })
+        Ok(Self { public: public.into_iter().map(Arc::new).collect(), aliases, for_certificates: None })
     }
 
     pub fn first(&self) -> &Arc<PublicUrl> {
@@ -163,7 +209,17 @@ impl Urls {
 
     /// The names that the certificate needs.
     pub fn hosts(&self) -> Vec<String> {
-        self.public.iter().map(|url| &**url).chain(&self.aliases).map(|url| url.host.clone()).collect()
+        let own = self.public.iter().map(|url| &**url).chain(&self.aliases).map(|url| url.host.clone());
+        own.chain(self.for_certificates.iter().flat_map(|second| second.hosts())).collect()
+    }
+
+    pub fn for_certificates(&self) -> Option<&Arc<PublicUrl>> {
+        self.for_certificates.as_ref().map(|second| second.first())
+    }
+
+    /// The names of the port that asks for client certificates, or of the one that does not.
+    pub fn of_listener(&self, asks_for_certificates: bool) -> &Self {
+        self.for_certificates.as_deref().filter(|_| asks_for_certificates).unwrap_or(self)
     }
 
     /// The names for which a public authority could issue a certificate.
@@ -185,7 +241,16 @@ impl Urls {
 
     /// A token for the whole gate is good at each upstream's path. One for an upstream is good only there.
     pub fn is_audience(&self, audience: &str, upstream: Option<&str>) -> bool {
-        let mut rests = self.public.iter().filter_map(|url| audience.strip_prefix(&url.resource));
-        rests.any(|rest| rest.is_empty() || (upstream.is_some() && rest.strip_prefix('/') == upstream))
+        self.upstream_of(audience).is_some_and(|named| named.is_none() || named == upstream)
+    }
+
+    /// The one upstream that a token's audience names, if any. `None` if it is not this gate's.
+    pub fn upstream_of<'a>(&self, audience: &'a str) -> Option<Option<&'a str>> {
+        self.public.iter().chain(self.for_certificates()).find_map(|url| {
+            match audience.strip_prefix(&url.resource)? {
+                "" => Some(None),
+                rest => rest.strip_prefix('/').map(Some),
+            }
+        })
     }
 }

@@ -14,12 +14,13 @@ impl Visit {
     pub(super) async fn wait_for_operator(
         &self,
         upstream: &Arc<Upstream>,
+        behind_gate: Option<&str>,
         id: &Json,
         asked: Refused,
         carried: &Carried,
     ) -> Result<(), String> {
         let about = format!("This `{}` call needs the operator's approval ({})", asked.class, asked.rule);
-        let mut ticket = self.gate.approvals.ask(&self.caller.agent, upstream, asked)?;
+        let mut ticket = self.gate.approvals.ask(&self.caller.agent, upstream, behind_gate, asked)?;
         let patience = self.gate.settings().config.approval_wait;
         let answer = tokio::select! {
             biased;

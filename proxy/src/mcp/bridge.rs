@@ -20,7 +20,7 @@ const MOST_ROUNDS: usize = 8;
 
 /// What is asked of an upstream.
 pub(super) enum Errand<'a> {
-    Call(&'a Arc<Upstream>, &'a Arc<Recorded>, &'a Turn),
+    Call(&'a Arc<Upstream>, &'a Arc<Recorded>, &'a Turn, Option<&'a str>),
     Query(Query, &'a Json),
 }
 
@@ -49,7 +49,8 @@ impl Visit {
             !session.server.is_modern() && !self.client.revision.is_modern() && extras.members.is_empty();
         for _ in 0..MOST_ROUNDS {
             let outcome = match errand {
-                Errand::Call(upstream, recorded, turn) => {
+                Errand::Call(upstream, recorded, turn, behind_gate) => {
+                    extras.instance = behind_gate.map(String::from);
                     upstream.call(session, view, recorded, turn, &extras).await?
                 }
                 Errand::Query(query, params) => session.query(query, params, view, &extras).await?,
@@ -154,7 +155,7 @@ impl Visit {
             })?;
             members.push(("requestState", state.into()));
         }
-        Ok(Extras { watch, asks, takes_tasks, members })
+        Ok(Extras { watch, asks, takes_tasks, members, instance: None })
     }
 
     /// To a modern upstream all agents are one client, so it can't tell whose state is whose.

@@ -7,14 +7,14 @@ use breakgate_policy::{Class, Context, Json, Reason, Refused, ToolCall};
 use super::{
     Visit,
     bridge::Errand,
-    catalog::{Family, Member},
+    catalog::{Family, Member, Named},
     instances,
     message::Carried,
-    output, redact, text_result,
+    redact, text_result,
 };
 use crate::{
     audit::Event,
-    protocol::mirror::Mirrored,
+    protocol::{INSTANCE_ARGUMENT, OUTPUT_TOOL, mirror::Mirrored},
     upstream::{Failure, View},
     wire::{Outcome, RpcError, code},
 };
@@ -23,6 +23,17 @@ use crate::{
 enum Stop {
     Failed(Failure),
     NeedsApproval(Box<Refused>),
+}
+
+/// Where a call goes.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    family: &'a Family,
+    member: &'a Member,
+    /// The upstream's name for it.
+    tool: &'a str,
+    /// One of several instances behind another gate.
+    behind_gate: Option<&'a str>,
 }
 
 impl From<Failure> for Stop {
@@ -37,7 +48,7 @@ impl Visit {
             return Ok(text_result(&limit.message, true));
         }
         match call.name() {
-            output::TOOL => return Ok(Box::pin(self.answer_output(&call)).await),
+            OUTPUT_TOOL => return Ok(Box::pin(self.answer_output(&call)).await),
             instances::TOOL => {
                 Box::pin(self.refresh(|_| true)).await;
                 self.gate.audit.asked(
@@ -51,19 +62,21 @@ impl Visit {
             }
             _ => {}
         }
-        let instance = call.take_argument(instances::ARGUMENT);
+        let instance = call.take_argument(INSTANCE_ARGUMENT);
         // A tool that the agent can't see takes the same path as one that does not exist.
-        let is_clear = |family: &Family, tool: &str| {
-            self.showing(family, tool).is_some()
-                && self.choose(family, instance.as_ref()).is_ok_and(|member| member.view.tool(tool).is_some())
+        let is_clear = |family: &Family, named: &Named| {
+            self.showing(family, named).is_some()
+                && self
+                    .choose(family, instance.as_ref())
+                    .is_ok_and(|member| member.view.tool(&named.tool).is_some())
         };
         let (mut catalog, mut failure) = (self.catalog(), None);
         if !catalog.route(call.name()).is_some_and(|(family, tool)| is_clear(family, tool)) {
             failure = Box::pin(self.look_again(call.name())).await;
             catalog = self.catalog();
         }
-        let Some((family, tool)) =
-            catalog.route(call.name()).filter(|(family, tool)| self.showing(family, tool).is_some())
+        let Some((family, named)) =
+            catalog.route(call.name()).filter(|(family, named)| self.showing(family, named).is_some())
         else {
             return match failure {
                 Some((upstream, failure)) => self.not_sent(&call, &failure.for_agent(&upstream).message),
@@ -74,9 +87,23 @@ impl Visit {
             Ok(member) => member,
             Err(choices) => return self.not_sent(&call, &choices),
         };
+        if !named.fits(&member.view) {
+            let (instance, name) =
+                (member.view.name(), catalog.name_at(&member.view, named).unwrap_or("none"));
+            return self.not_sent(
+                &call,
+                &format!("{instance} defines this tool differently. Its version has the name {name}."),
+            );
+        }
+        let target = Target {
+            family,
+            member,
+            tool: &named.tool,
+            behind_gate: instances::behind_gate(instance.as_ref()),
+        };
         let (mut visit, mut approved, mut may_repeat) = (Cow::Borrowed(self), None, true);
         loop {
-            match visit.forward(family, member, tool, &call, carried, approved).await {
+            match visit.forward(target, &call, carried, approved).await {
                 Ok(outcome) => return outcome,
                 // Nothing ran. It is judged anew, since another program may be answering now.
                 Err(Stop::Failed(Failure::SessionGone)) if std::mem::take(&mut may_repeat) => {}
@@ -85,8 +112,14 @@ impl Visit {
                 }
                 Err(Stop::NeedsApproval(asked)) => {
                     approved = Some(asked.class);
-                    if let Err(words) =
-                        Box::pin(self.wait_for_operator(&member.upstream, id, *asked, carried)).await
+                    if let Err(words) = Box::pin(self.wait_for_operator(
+                        &member.upstream,
+                        target.behind_gate,
+                        id,
+                        *asked,
+                        carried,
+                    ))
+                    .await
                     {
                         return Ok(text_result(&words, true));
                     }
@@ -100,13 +133,10 @@ impl Visit {
         }
     }
 
-    /// Policy, audit, upstream, filter. `tool` is the upstream's name for what the agent `asked` for.
-    /// `approved` is the class as which the operator has approved it.
+    /// Policy, audit, upstream, filter. `approved` is the class as which the operator has approved it.
     async fn forward(
         &self,
-        family: &Family,
-        member: &Member,
-        tool: &str,
+        Target { family, member, tool, behind_gate }: Target<'_>,
         asked: &ToolCall,
         carried: &Carried,
         approved: Option<Class>,
@@ -132,7 +162,9 @@ impl Visit {
         let decision =
             self.role.decide(asked.renamed(tool), self.context(&view)).or_else(|refused| match approved {
                 Some(class) if class == refused.class => refused.approved("the operator approved it"),
-                _ if self.gate.approvals.allows(agent, &member.upstream, &refused) => {
+                _ if behind_gate.is_none()
+                    && self.gate.approvals.allows(agent, &member.upstream, &refused) =>
+                {
                     refused.approved("the operator allowed the tool for a while")
                 }
                 _ => Err(refused),
@@ -151,12 +183,14 @@ impl Visit {
                 return Ok(Ok(text_result(words, true)));
             }
         };
-        let recorded = match audit.permitted(Some(agent), view.name(), permit).await {
+        let place =
+            behind_gate.map_or(view.name().into(), |inner| Cow::Owned(format!("{}/{inner}", view.name())));
+        let recorded = match audit.permitted(Some(agent), &place, permit).await {
             Ok(recorded) => Arc::new(recorded),
             Err(unwritable) => return Ok(Err(unwritable.into())),
         };
         self.note_use(family, member);
-        let errand = Errand::Call(&member.upstream, &recorded, &turn);
+        let errand = Errand::Call(&member.upstream, &recorded, &turn, behind_gate);
         let running = audit.running(Some(agent), &recorded);
         let outcome = self.bridged(&session, &view, tool, carried, errand).await;
         running.ends_with(&outcome);
@@ -202,8 +236,9 @@ impl Visit {
         let (audit, agent, catalog) = (&self.gate.audit, &*self.caller.agent, self.catalog());
         let absent =
             |call, class| Refused { call, class, rule: "no rule applies".into(), reason: Reason::Hidden };
-        let listed =
-            catalog.route(call.name()).and_then(|(family, tool)| Some((family.served().next()?, tool)));
+        let listed = catalog
+            .route(call.name())
+            .and_then(|(family, tool)| Some((family.served().next()?, &*tool.tool)));
         let profiled = || {
             catalog
                 .served()

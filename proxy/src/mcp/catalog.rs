@@ -1,9 +1,13 @@
 //! All upstreams as one server: which name leads where.
 //!
 //! The instances of one profile are a family, and share one tool list. Where two families have a tool of
-//! one name, the first to list it keeps the name for good, and the other's gets a prefix.
+//! one name, the first to list it keeps the name for good, and the other's gets a prefix. So it is, too,
+//! where two gates of a family define one tool differently, since neither can be trusted to speak for both.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use indexmap::IndexMap;
 use parking_lot::Mutex;
@@ -27,8 +31,23 @@ pub struct Family {
 
 pub struct Catalog {
     pub families: Vec<Family>,
-    /// By the name that agents see: the family, and the tool's name there.
-    pub names: IndexMap<String, (usize, String)>,
+    /// By the name that agents see.
+    pub names: IndexMap<String, Named>,
+}
+
+/// What a name stands for: one definition of one tool of a family.
+#[derive(PartialEq)]
+pub struct Named {
+    pub family: usize,
+    pub tool: String,
+    digest: [u8; 32],
+}
+
+impl Named {
+    /// False if the instance has another definition of the tool, which goes by another name.
+    pub fn fits(&self, view: &View) -> bool {
+        view.pin(&self.tool).is_none_or(|pin| pin.digest == self.digest)
+    }
 }
 
 /// The catalog for each part of the gate that has been asked for, kept until a view in it changes.
@@ -75,24 +94,33 @@ impl Catalog {
         // Each claim in the order in which it was made, so that a later one can never take an earlier one's name.
         let views =
             families.iter().flat_map(|family| &family.members).map(|member| &member.view).chain(absent);
-        let mut claims: Vec<_> = views
-            .flat_map(|view| view.pinned_tools().map(move |(tool, order)| (order, view, tool)))
-            .collect();
-        claims.sort_by_key(|(order, ..)| *order);
-        let mut owners: IndexMap<String, (&str, &str)> = IndexMap::new();
-        for (_, view, tool) in claims {
-            let claim = (view.family(), tool);
-            let is_open = |name: &String| {
-                !name.starts_with(RESERVED) && owners.get(name).is_none_or(|owner| *owner == claim)
-            };
-            if let Some(name) =
-                [tool.to_owned(), format!("{}_{tool}", view.prefix())].into_iter().find(is_open)
-            {
+        let mut claims: Vec<_> =
+            views.flat_map(|view| view.pinned_tools().map(move |(tool, pin)| (pin, view, tool))).collect();
+        claims.sort_by_key(|(pin, ..)| pin.seen_order);
+        let (mut owners, mut has_name) = (IndexMap::<String, (&str, &str, _)>::new(), HashSet::new());
+        for (pin, view, tool) in claims {
+            let claim = (view.family(), tool, pin.digest);
+            if has_name.contains(&claim) {
+                continue;
+            }
+            let is_within_family = owners.get(tool).is_some_and(|(family, ..)| *family == view.family());
+            let prefixes = [view.prefix(), view.name()].into_iter().skip(is_within_family.into());
+            let mut names =
+                [tool.to_owned()].into_iter().chain(prefixes.map(|prefix| format!("{prefix}_{tool}")));
+            if let Some(name) = names.find(|name| !name.starts_with(RESERVED) && !owners.contains_key(name)) {
                 owners.insert(name, claim);
+                has_name.insert(claim);
             }
         }
-        let place = |(name, (family, tool)): (String, (&str, &str))| {
-            Some((name, (families.iter().position(|other| other.name == family)?, tool.to_owned())))
+        let place = |(name, (family, tool, digest)): (String, (&str, &str, _))| {
+            Some((
+                name,
+                Named {
+                    family: families.iter().position(|other| other.name == family)?,
+                    tool: tool.to_owned(),
+                    digest,
+                },
+            ))
         };
         Self { names: owners.into_iter().filter_map(place).collect(), families }
     }
@@ -106,25 +134,33 @@ impl Catalog {
         self.members().filter(|member| !member.deviates)
     }
 
-    pub fn route(&self, public: &str) -> Option<(&Family, &str)> {
-        self.names.get(public).map(|(family, tool)| (&self.families[*family], tool.as_str()))
+    pub fn route(&self, public: &str) -> Option<(&Family, &Named)> {
+        self.names.get(public).map(|named| (&self.families[named.family], named))
+    }
+
+    /// The name of an instance's own definition of a tool.
+    pub fn name_at(&self, view: &View, like: &Named) -> Option<&str> {
+        let is_it =
+            |named: &Named| (named.family, &named.tool) == (like.family, &like.tool) && named.fits(view);
+        self.names.iter().find(|(_, named)| is_it(named)).map(|(name, _)| name.as_str())
     }
 }
 
 impl Family {
-    /// A tool's definition is the one that was pinned first. An instance that has another is left out
+    /// On this machine, a tool's definition is the one that was pinned first. An instance that has another is left out
     /// whole, so that it can neither change nor hide a tool for the rest.
     fn mark_deviants(&mut self) {
+        let local = || self.members.iter().filter(|member| !member.view.config.is_gate());
         let agrees = |view: &View| {
-            view.tools().all(|(name, tool)| {
-                let pins = self.members.iter().filter_map(|member| member.view.pin(name));
-                pins.min_by_key(|pin| pin.seen_order).is_some_and(|first| first.digest == tool.digest)
-            })
+            view.config.is_gate()
+                || view.tools().all(|(name, tool)| {
+                    let pins = local().filter_map(|member| member.view.pin(name));
+                    pins.min_by_key(|pin| pin.seen_order).is_some_and(|first| first.digest == tool.digest)
+                })
         };
         let verdicts: Vec<_> = self.members.iter().map(|member| agrees(&member.view)).collect();
         // With no instance to prefer, each tool that has changed is hidden by itself.
-        if self.members.iter().zip(&verdicts).any(|(member, agrees)| *agrees && member.view.listing.is_some())
-        {
+        if local().any(|member| member.view.listing.is_some() && agrees(&member.view)) {
             self.members.iter_mut().zip(verdicts).for_each(|(member, agrees)| member.deviates = !agrees);
         }
     }

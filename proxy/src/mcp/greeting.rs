@@ -83,15 +83,21 @@ impl Visit {
         if self.gate.settings().config.roles.get(&agent.role).is_err() {
             text += " That role is no longer in the gate's config, so it may do nothing. Tell the user.";
         }
+        if let Some(scope) = agent.scopes.last() {
+            text += &format!(" Your token narrows the role to: {scope}.");
+        }
         if let Some(notice) = agent.ending_notice(clock::now()) {
             text += &format!("\n\nTell the user: {notice}");
         }
         for view in
             self.catalog().families.iter().filter_map(|family| Some(family.live().next()?.view.clone()))
         {
-            // Like a tool's description, it is shown only where something of that server is.
+            // Like a tool's description, it is shown only where something of that server is. A VM does not
+            // speak for the others.
             let is_visible = view.tools().any(|(tool, _)| view.shows(&self.role, tool));
-            let Some(listing) = view.listing.as_ref().filter(|_| is_visible) else { continue };
+            let Some(listing) = view.listing.as_ref().filter(|_| is_visible && !view.config.is_gate()) else {
+                continue;
+            };
             let theirs = redact::instructions(&listing.server.instructions, &view, &self.role);
             if !theirs.trim().is_empty() {
                 text += &format!("\n\nThe server {} says of itself:\n{theirs}", view.family());

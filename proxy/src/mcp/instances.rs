@@ -10,8 +10,8 @@ use super::{
     catalog::{Catalog, Family, Member},
     text_result,
 };
+use crate::protocol::INSTANCE_ARGUMENT as ARGUMENT;
 
-pub const ARGUMENT: &str = "gate_instance";
 pub const TOOL: &str = "gate_instances";
 
 impl Visit {
@@ -38,9 +38,14 @@ impl Visit {
         };
         let called = |name: &str| family.served().find(|member| member.view.name() == name);
         if let Some(named) = named.filter(|named| **named != Json::Null) {
+            let behind_gate = |name: &str| {
+                let (gate, inner) = name.split_once('/')?;
+                called(gate)
+                    .filter(|member| member.view.config.is_gate() && crate::text::parse_name(inner).is_ok())
+            };
             return named
                 .as_str()
-                .and_then(called)
+                .and_then(|name| called(name).or_else(|| behind_gate(name)))
                 .ok_or_else(|| choices(format!("There is no instance {:.80}.", named.to_string())));
         }
         if self.is_confined_to_one(family) {
@@ -81,7 +86,8 @@ impl Visit {
 
     /// Whether this agent has to name an instance. If not, its tools don't mention that there are any.
     pub(super) fn must_name_instance(&self, family: &Family) -> bool {
-        self.choose(family, None).is_err()
+        // One gate can have several behind it.
+        self.choose(family, None).ok().is_none_or(|member| member.view.config.is_gate())
     }
 
     pub(super) fn list_instances(&self, catalog: &Catalog) -> bytes::Bytes {
@@ -110,12 +116,17 @@ impl Visit {
     }
 }
 
+/// Of `GATE/INSTANCE`, the part that is for that gate.
+pub fn behind_gate(named: Option<&Json>) -> Option<&str> {
+    Some(named?.as_str()?.split_once('/')?.1)
+}
+
 pub fn definition() -> Json {
     Json::object([
         ("name", TOOL.into()),
         (
             "description",
-            format!("Lists the open debugger instances, with the names that `{ARGUMENT}` takes.").into(),
+            format!("Lists the open debugger instances, with the names that `{ARGUMENT}` takes. Where one is a VM with several open, pass VM/NAME.").into(),
         ),
         ("inputSchema", Json::object([("type", "object".into()), ("properties", Json::object([]))])),
     ])

@@ -6,7 +6,7 @@ use breakgate_policy::Json;
 
 use super::{
     Visit,
-    catalog::{Family, Member},
+    catalog::{Family, Member, Named},
     instances, output,
 };
 use crate::{
@@ -17,9 +17,10 @@ use crate::{
 impl Visit {
     /// An instance that shows the tool to this agent. One that is merely down keeps its last list, since its
     /// calls say what is wrong.
-    pub(super) fn showing<'a>(&self, family: &'a Family, tool: &str) -> Option<(&'a Member, &'a Tool)> {
+    pub(super) fn showing<'a>(&self, family: &'a Family, named: &Named) -> Option<(&'a Member, &'a Tool)> {
         let shown = |member: &'a Member| {
-            Some((member, member.view.tool(tool).filter(|_| member.view.shows(&self.role, tool))?))
+            let (view, tool) = (&member.view, &named.tool);
+            Some((member, view.tool(tool).filter(|_| named.fits(view) && view.shows(&self.role, tool))?))
         };
         family.served().find_map(shown)
     }
@@ -37,10 +38,10 @@ impl Visit {
         let needs_instance: Vec<_> =
             catalog.families.iter().map(|family| self.must_name_instance(family)).collect();
         let (mut list, mut own) = (br#"{"tools":["#.to_vec(), [false; 2]);
-        for (public, (index, name)) in &catalog.names {
+        for (public, named @ Named { family: index, tool: name, .. }) in &catalog.names {
             let family = &catalog.families[*index];
             let Some((member, tool)) =
-                self.showing(family, name).filter(|_| !family.served().all(is_exposed))
+                self.showing(family, named).filter(|_| !family.served().all(is_exposed))
             else {
                 continue;
             };

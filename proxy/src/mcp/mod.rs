@@ -65,11 +65,11 @@ struct Visit {
 
 impl Visit {
     fn new(gate: GateRef, caller: Caller, path_name: Option<&str>) -> Self {
-        let presence = gate.presences.of(&caller.agent.id);
+        let presence = gate.presences.of(&caller.agent);
         presence.note_visit(caller.token_end());
         Self {
-            role: gate.settings().role(&caller.agent.role),
-            scope: path_name.into_iter().chain(caller.agent.only.as_deref()).map(String::from).collect(),
+            role: gate.settings().role_of(&caller.agent),
+            scope: path_name.map(String::from).into_iter().chain(caller.agent.only.iter().cloned()).collect(),
             // What the protocol says to assume of a client that does not tell.
             client: Client::legacy(Revision::Mar2025, Asks::NONE),
             session: String::new(),
@@ -84,7 +84,7 @@ impl Visit {
 
     /// The same visit, under the role as it is now.
     fn renewed(&self) -> Self {
-        Self { role: self.gate.settings().role(&self.caller.agent.role), ..self.clone() }
+        Self { role: self.gate.settings().role_of(&self.caller.agent), ..self.clone() }
     }
 
     /// Cancels one request of this session, or all, also if it is only waiting for a retry.
@@ -102,6 +102,12 @@ impl Visit {
 
     fn tenant(&self) -> Tenant {
         Tenant { agent: self.caller.agent.clone(), is_modern: self.client.revision.is_modern() }
+    }
+
+    /// Whether anything goes by the name in the path. A profile does while none of its debuggers is open.
+    fn reaches(&self, path_name: &str) -> bool {
+        !self.catalog().families.is_empty()
+            || self.gate.settings().config.profiles.iter().any(|profile| profile.name == path_name)
     }
 
     fn catalog(&self) -> Arc<Catalog> {

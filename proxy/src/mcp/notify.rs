@@ -39,7 +39,14 @@ impl Visit {
     async fn next_notice(&self, notices: &mut Receiver<Notice>) -> Notice {
         loop {
             let notice = match notices.recv().await {
-                Ok(notice) if notice.agent.as_ref().is_some_and(|agent| agent != self.agent_id()) => continue,
+                Ok(notice)
+                    if notice
+                        .agent
+                        .as_ref()
+                        .is_some_and(|agent| *agent != self.caller.agent.session_owner) =>
+                {
+                    continue;
+                }
                 Ok(notice) => notice,
                 // It may have missed just that.
                 Err(RecvError::Lagged(_)) => Notice::for_all(Notice::TOOLS_CHANGED),

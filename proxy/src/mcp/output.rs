@@ -10,21 +10,22 @@ use tokio::sync::OnceCell;
 use super::{Visit, text_result};
 use crate::{
     audit::Event,
+    protocol::{OUTPUT_TOOL as TOOL, key},
     secret::random_id,
     text::cut,
     upstream::{Failure, View, tree},
 };
 
-pub const TOOL: &str = "gate_read_output";
 const PAGE: usize = 40_000;
+const BAD_OFFSET: &str = "`offset` must be 0, or the number that the last page gave.";
 
 #[derive(Clone)]
 pub struct Output {
     upstream: String,
     /// The tool that it came from, which the role must still have.
     tool: String,
-    port: u16,
-    path: String,
+    /// Its port and path on this machine. `None` if another gate keeps it.
+    link: Option<(u16, String)>,
     /// Kept only for the output that was read last.
     text: std::sync::Weak<OnceCell<String>>,
 }
@@ -63,6 +64,22 @@ fn read_link(link: &str) -> Option<(u16, String)> {
 impl Visit {
     /// Replaces the link in a result with the way to read it through the gate.
     pub(super) fn keep_output(&self, result: Bytes, view: &View, tool: &str) -> Result<Bytes, Failure> {
+        let keep = |id: &str, link| {
+            self.presence.outputs.insert(
+                id,
+                Output { upstream: view.name().into(), tool: tool.into(), link, text: Default::default() },
+            )
+        };
+        // A link from a VM would lead to this machine's own ports, so only that gate's id counts.
+        if view.config.is_gate() {
+            let meta = memchr::memmem::find(&result, key::OUTPUT.as_bytes())
+                .and_then(|_| tree(&result).ok()?.take("_meta"));
+            meta.as_ref()
+                .and_then(|meta| meta.get(key::OUTPUT)?.as_str())
+                .filter(|id| id.len() <= 64)
+                .inspect(|id| keep(id, None));
+            return Ok(result);
+        }
         if memchr::memmem::find(&result, b"\"download_url\"").is_none() {
             return Ok(result);
         }
@@ -73,18 +90,10 @@ impl Visit {
             return Ok(result);
         };
         let advice = match read_link(&link) {
-            Some((port, path)) => {
+            Some(link) => {
                 let id = random_id();
-                self.presence.outputs.insert(
-                    &id,
-                    Output {
-                        upstream: view.name().into(),
-                        tool: tool.into(),
-                        port,
-                        path,
-                        text: Default::default(),
-                    },
-                );
+                keep(&id, Some(link));
+                edited.set("_meta", Json::object([(key::OUTPUT, id.as_str().into())]));
                 format!("This result was cut short. For the whole text, call {TOOL} with output_id \"{id}\".")
             }
             None => "This result was cut short. Ask for less.".into(),
@@ -113,11 +122,27 @@ impl Visit {
             .asked(Event::Call, &self.caller.agent, TOOL, call.arguments(), Ok(&output.upstream))
             .map_err(|error| error.to_string())?;
 
+        let offset = call
+            .arguments()
+            .get("offset")
+            .filter(|offset| **offset != Json::Null)
+            .map_or(Some(0), Json::as_integer);
+        let offset = offset.and_then(|offset| usize::try_from(offset).ok()).ok_or(BAD_OFFSET)?;
+        let Some((port, path)) = &output.link else {
+            let page = async {
+                member.upstream.session(Some(&self.tenant())).await?.read_output(id, offset as u64).await
+            };
+            return page
+                .await
+                .map_err(|failure| failure.for_agent(member.view.name()))
+                .flatten()
+                .map_err(|error| error.message);
+        };
         let cell = output.text.upgrade().unwrap_or_default();
         let download = async || {
             member
                 .upstream
-                .download(output.port, &output.path)
+                .download(*port, path)
                 .await
                 .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
         };
@@ -125,15 +150,9 @@ impl Visit {
             .get_or_try_init(download)
             .await
             .map_err(|failure| failure.for_agent(member.view.name()).message)?;
-        let offset = call
-            .arguments()
-            .get("offset")
-            .filter(|offset| **offset != Json::Null)
-            .map_or(Some(0), Json::as_integer);
-        let offset = offset
-            .and_then(|offset| usize::try_from(offset).ok())
-            .filter(|offset| text.is_char_boundary(*offset));
-        let offset = offset.ok_or("`offset` must be 0, or the number that the last page gave.")?;
+        if !text.is_char_boundary(offset) {
+            return Err(BAD_OFFSET.into());
+        }
         let page = cut(&text[offset..], PAGE);
         let next = offset + page.len();
         let is_last = next == text.len();

@@ -19,19 +19,24 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::DropGuard;
 
 use super::{message::Client, output::Output};
-use crate::{clock::Seconds, upstream::Questions};
+use crate::{clock::Seconds, store::Agent, upstream::Questions};
 
 const MOST_REQUESTS_UNDERWAY: usize = 1024;
 /// Of sessions, subscriptions, tasks and outputs each.
 pub const MOST_KEPT: usize = 1024;
 
-/// By enrolment.
 #[derive(Default)]
-pub struct Presences(Mutex<HashMap<String, Arc<Presence>>>);
+pub struct Presences {
+    by_enrolment: Mutex<HashMap<String, Arc<Presence>>>,
+    by_account: Mutex<HashMap<String, Arc<Limiter>>>,
+}
+
+type Limiter = Mutex<Option<(NonZeroU32, DefaultDirectRateLimiter)>>;
 
 #[derive(Default)]
 pub struct Presence {
-    limiter: Mutex<Option<(NonZeroU32, DefaultDirectRateLimiter)>>,
+    /// Shared with its parent and its delegates.
+    limiter: Arc<Limiter>,
     underway: Mutex<Vec<(RequestKey, oneshot::Sender<()>)>>,
     /// When the last of its tokens runs out. Its streams last until then, whichever token opened them.
     tokens_end: AtomicI64,
@@ -101,18 +106,22 @@ pub struct RequestKey {
 }
 
 impl Presences {
-    pub fn of(&self, agent: &str) -> Arc<Presence> {
-        let mut all = self.0.lock();
-        all.get(agent).cloned().unwrap_or_else(|| all.entry(agent.to_owned()).or_default().clone())
+    pub fn of(&self, agent: &Agent) -> Arc<Presence> {
+        let mut all = self.by_enrolment.lock();
+        all.get(&agent.id).cloned().unwrap_or_else(|| {
+            let limiter = self.by_account.lock().entry(agent.account.clone()).or_default().clone();
+            all.entry(agent.id.clone()).or_insert(Presence { limiter, ..Presence::default() }.into()).clone()
+        })
     }
 
     /// Ends every request under way.
     pub fn abandon_requests(&self) {
-        self.0.lock().values().for_each(|presence| presence.underway.lock().clear());
+        self.by_enrolment.lock().values().for_each(|presence| presence.underway.lock().clear());
     }
 
     pub fn retain(&self, is_enrolled: impl Fn(&str) -> bool) {
-        self.0.lock().retain(|agent, _| is_enrolled(agent));
+        self.by_enrolment.lock().retain(|agent, _| is_enrolled(agent));
+        self.by_account.lock().retain(|_, limiter| Arc::strong_count(limiter) > 1);
     }
 }
 

@@ -25,20 +25,20 @@ use crate::{
     identity::{Code, Refusal},
     listener::Arrival,
     secret::{base64, from_base64, random_id},
-    store::{SignedIn, Terms},
+    store::{Agent, SignedIn, Terms},
     text::{cut, printable},
 };
 
 const COOKIE: &str = "__Host-breakgate";
 const FORM_LIFETIME: Seconds = HOUR;
 const LONGEST_QUERY: usize = 12 * 1024;
-const START_AGAIN: &str = "Start the sign-in again from your client.";
+pub(super) const START_AGAIN: &str = "Start the sign-in again from your client.";
 
 /// A request whose client and redirect URI are good, so that an answer may go there.
-struct Asking {
-    gate: GateRef,
-    arrival: Arrival,
-    query: String,
+pub(super) struct Asking {
+    pub gate: GateRef,
+    pub arrival: Arrival,
+    pub query: String,
     parameters: Form,
     client_id: String,
     client: Client,
@@ -99,6 +99,11 @@ pub async fn submit(
         gate.audit.turned_away(Event::SignIn, None, complaint, arrival.peer);
         asking.page(status, token, Some(complaint))
     };
+    if let Some(provider) = form.get("provider") {
+        return super::company::leave(&asking, provider)
+            .await
+            .map_err(|cause| complain(StatusCode::BAD_GATEWAY, &printable(&cause)));
+    }
     if gate.oauth.throttle.must_wait(browser) {
         return Err(complain(
             StatusCode::TOO_MANY_REQUESTS,
@@ -118,9 +123,7 @@ pub async fn submit(
                 .map_err(|failure| complain(StatusCode::INTERNAL_SERVER_ERROR, &failure.to_string()))?
             {
                 SignedIn::Now(agent) => {
-                    let client = format!("{}, returning to {}", asking.client_name(), asking.redirect_uri);
-                    tracing::info!("{} signed in with the role {}, for {client}", agent.name, agent.role);
-                    gate.audit.admitted(Event::SignIn, &agent, arrival.peer, Some(&client));
+                    asking.record(&agent, None);
                     return Ok(asking.grant(&code));
                 }
                 SignedIn::Already => return Ok(asking.grant(&code)),
@@ -135,17 +138,20 @@ pub async fn submit(
     Err(complain(StatusCode::BAD_REQUEST, complaint))
 }
 
-fn cookie(headers: &HeaderMap) -> Option<&str> {
+pub(super) fn cookies<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> {
     let pairs = headers
         .get_all(header::COOKIE)
         .iter()
         .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split(';'));
-    let mut values = pairs.filter_map(|pair| pair.trim().strip_prefix(COOKIE)?.strip_prefix('='));
-    values.find(|value| from_base64(value).is_some_and(|bytes| bytes.len() == 16))
+    pairs.filter_map(move |pair| pair.trim().strip_prefix(name)?.strip_prefix('='))
 }
 
-fn stop(
+fn cookie(headers: &HeaderMap) -> Option<&str> {
+    cookies(headers, COOKIE).find(|value| from_base64(value).is_some_and(|bytes| bytes.len() == 16))
+}
+
+pub(super) fn stop(
     gate: &GateRef,
     arrival: &Arrival,
     status: StatusCode,
@@ -158,7 +164,7 @@ fn stop(
 
 impl Asking {
     /// Until the client and its redirect URI are known to be good, an error is a page and never a redirect.
-    async fn read(gate: GateRef, arrival: Arrival, query: String) -> Result<Self, Response> {
+    pub async fn read(gate: GateRef, arrival: Arrival, query: String) -> Result<Self, Response> {
         let refuse = |advice: String| stop(&gate, &arrival, StatusCode::BAD_REQUEST, advice, None);
         let parameters = Form::parse(query.as_bytes()).ok().filter(|_| query.len() <= LONGEST_QUERY);
         let parameters = parameters.ok_or_else(|| {
@@ -191,7 +197,7 @@ impl Asking {
     }
 
     /// What the code will be bound to, or an OAuth error and its cause.
-    fn terms(&self) -> Result<Terms, (&'static str, String)> {
+    pub fn terms(&self) -> Result<Terms, (&'static str, String)> {
         let get = |name| self.parameters.get(name);
         if get("response_type") != Some("code") {
             return Err(("unsupported_response_type", "response_type must be code".into()));
@@ -220,7 +226,7 @@ impl Asking {
     }
 
     /// The redirect URI with an answer, the client's `state`, and who is answering (RFC 9207).
-    fn answer(&self, fields: &[(&str, &str)]) -> String {
+    pub fn answer(&self, fields: &[(&str, &str)]) -> String {
         let mut url = self.destination.clone();
         let state = self.parameters.get("state").map(|state| ("state", state));
         url.query_pairs_mut()
@@ -231,7 +237,7 @@ impl Asking {
     }
 
     /// 303, so that the browser does not post the invite on to the client.
-    fn grant(&self, code: &str) -> Response {
+    pub fn grant(&self, code: &str) -> Response {
         ([(header::CACHE_CONTROL, "no-store")], Redirect::to(&self.answer(&[("code", code)]))).into_response()
     }
 
@@ -245,6 +251,13 @@ impl Asking {
         if self.destination.scheme() == "http" { Redirect::to(&back).into_response() } else { page }
     }
 
+    pub fn record(&self, agent: &Agent, more: Option<&str>) {
+        let client = format!("{}, returning to {}", self.client_name(), self.redirect_uri);
+        tracing::info!("{} signed in with the role {}, for {client}", agent.name, agent.role);
+        let words = more.map_or(client.clone(), |more| format!("{client}; {more}"));
+        self.gate.audit.admitted(Event::SignIn, agent, self.arrival.peer, Some(&words));
+    }
+
     fn client_name(&self) -> String {
         if self.client.name.is_empty() {
             "A client with no name".into()
@@ -254,8 +267,10 @@ impl Asking {
     }
 
     fn page(&self, status: StatusCode, token: &str, complaint: Option<&str>) -> Response {
-        let url = &self.destination;
+        let (url, settings) = (&self.destination, self.gate.settings());
+        let providers = settings.config.issuers.iter().filter(|issuer| issuer.sign_in.is_some());
         let page = SignIn {
+            providers: providers.map(|issuer| issuer.name.as_str()).collect(),
             gate: self.arrival.url.authority(),
             client_name: self.client_name(),
             client_host: Url::parse(&self.client_id).ok().and_then(|id| id.host_str().map(String::from)),

@@ -24,6 +24,7 @@ pub struct Metadata {
     pub redirect_uris: Option<Vec<String>>,
     pub token_endpoint_auth_method: Option<String>,
     pub token_endpoint_auth_methods_supported: Option<Vec<String>>,
+    pub grant_types: Option<Vec<String>>,
     pub jwks: Option<Value>,
     pub jwks_uri: Option<String>,
     pub dpop_bound_access_tokens: Option<bool>,
@@ -65,7 +66,9 @@ impl Client {
     pub fn from_metadata(metadata: &Metadata) -> Result<Self, Refusal> {
         let usable = metadata.redirect_uris.iter().flatten().filter(|uri| redirect::parse(uri).is_some());
         let redirect_uris: Vec<_> = usable.take(MOST_REDIRECTS).cloned().collect();
-        if redirect_uris.is_empty() {
+        // A client that only redeems ID-JAGs has no browser to return from.
+        let needs_none = metadata.grant_types.iter().flatten().any(|grant| grant == super::JWT_BEARER);
+        if redirect_uris.is_empty() && !needs_none {
             return Err(Refusal::BadRedirect);
         }
         let usable_keys = |jwks: &Value| {
@@ -73,7 +76,7 @@ impl Client {
                 .as_array()
                 .into_iter()
                 .flatten()
-                .filter_map(|jwk| PublicKey::of_client(jwk).ok());
+                .filter_map(|jwk| PublicKey::of_any_kind(jwk).ok());
             Some(keys.map(|key| key.jwk()).collect::<Vec<_>>()).filter(|keys| !keys.is_empty())
         };
         let keys = metadata

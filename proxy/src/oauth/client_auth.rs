@@ -69,6 +69,10 @@ impl Presented {
         Ok(Self { client_id: client_id.map(String::from), secret, assertion: assertion.map(String::from) })
     }
 
+    pub fn has_assertion(&self) -> bool {
+        self.assertion.is_some()
+    }
+
     /// For an agent that enrolled a key: that key, and the assertion that it signed.
     pub fn by_enrolled_key(&self, agent: &Agent) -> Result<(PublicKey, Assertion), Refusal> {
         let jwk = agent
@@ -103,7 +107,7 @@ impl Presented {
             return if client.proof == Proof::Jwt { Err(NEEDS_ASSERTION) } else { Ok(None) };
         };
         let verify = |keys: &[Value]| {
-            let mut keys = keys.iter().filter_map(|jwk| PublicKey::of_client(jwk).ok()).take(16);
+            let mut keys = keys.iter().filter_map(|jwk| PublicKey::of_any_kind(jwk).ok()).take(16);
             keys.find_map(|key| parse_assertion(text).ok()?.verify(&key))
         };
         let assertion = match &client.keys {
@@ -126,7 +130,7 @@ impl Presented {
         };
         let assertion = assertion.ok_or(BAD_SIGNATURE)?;
         // Hosted clients still name the endpoint. Here the assertion alone buys nothing, so that does no harm.
-        assertion.check(&[&url.origin, &format!("{}/token", url.origin)])?;
+        assertion.check(&[url.issuer(), &format!("{}/token", url.origin)])?;
         Ok(Some(assertion))
     }
 }

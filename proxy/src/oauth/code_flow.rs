@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{change_state, client_auth::Assertion, token::TokenRequest};
 use crate::{
     clock,
-    identity::{PROOF_HEADER, Refusal},
+    identity::{Binding, PROOF_HEADER, Refusal},
     secret::{base64, sha256},
     store::{Exchanged, Grant, RefreshToken, Refreshed, Store},
 };
@@ -28,26 +28,26 @@ impl TokenRequest {
         if self.form.get("redirect_uri").is_some_and(|uri| uri != terms.redirect_uri) {
             return Err(Refusal::BadGrant("the redirect_uri is not the one that was authorized"));
         }
-        let must_prove = grant.needs_dpop || terms.client.needs_dpop || terms.wanted_key.is_some();
+        let must_prove = (grant.needs_dpop && self.arrival.certificate.is_none())
+            || terms.client.needs_dpop
+            || terms.wanted_key.is_some();
         if must_prove && !self.headers.contains_key(PROOF_HEADER) {
             return Err(Refusal::BadProof(
                 "this sign-in needs a DPoP proof; for a client without DPoP, invite without --require-dpop",
             ));
         }
-        let thumbprint = self
-            .headers
-            .contains_key(PROOF_HEADER)
-            .then(|| self.spend_proof(terms.wanted_key.as_deref()))
-            .transpose()?;
+        let binding = self.possession(terms.wanted_key.clone().map(Binding::Key).as_ref())?;
         self.spend_assertion(&grant, assertion)?;
 
-        let (agent, key) = (grant.agent.clone(), thumbprint.clone());
-        match change_state(&self.gate, move |store| store.exchange_code(&agent, key.as_deref(), clock::now()))
-            .await?
+        let agent = grant.agent.clone();
+        match change_state(&self.gate, move |store| {
+            store.exchange_code(&agent, binding.as_ref(), clock::now())
+        })
+        .await?
         {
             Exchanged::First(refresh_token) => {
                 self.gate.oauth.unseen.lock().insert(grant.agent.clone(), clock::now());
-                self.answer(&grant, thumbprint.as_deref(), &refresh_token, None)
+                self.answer(&grant, &refresh_token)
             }
             Exchanged::Again => Err(self.report_theft(Refusal::BadGrant(
                 "the code was used before, so its grant is revoked; sign in again",
@@ -65,17 +65,27 @@ impl TokenRequest {
         let lookup = token.clone();
         let grant = self.find_grant(move |store| store.grant_by_refresh_token(&lookup), UNKNOWN).await?;
         let assertion = self.check_client(&grant).await?;
-        self.gate.identity.registry().active_agent(&grant.agent, clock::now()).map_err(|_| ENDED)?;
+        let is_vouched_for = |agent: &&_| self.gate.settings().has_issuer_of(agent);
+        self.gate
+            .identity
+            .registry()
+            .active_agent(&grant.agent, clock::now())
+            .ok()
+            .map(|agent| &**agent)
+            .filter(is_vouched_for)
+            .ok_or(ENDED)?;
         // A Bearer grant stays one. Otherwise whoever stole its token could bind it to a key of theirs.
-        let thumbprint = grant.key.as_deref().map(|key| self.spend_proof(Some(key))).transpose()?;
+        grant.binding.as_ref().map(|binding| self.possession(Some(binding))).transpose()?;
         self.spend_assertion(&grant, assertion)?;
 
         let grace = self.gate.settings().config.oauth.refresh_grace;
-        let (next, note) =
+        let next =
             match change_state(&self.gate, move |store| store.refresh(&token, grace, clock::now())).await? {
-                Refreshed::Rotated(next) => (next, None),
+                Refreshed::Rotated(next) => next,
                 Refreshed::Repeated(next) => {
-                    (next, Some("the previous refresh token was used again, and got the same successor"))
+                    self.detail =
+                        Some("the previous refresh token was used again, and got the same successor".into());
+                    next
                 }
                 Refreshed::Stale => {
                     return Err(Refusal::BadGrant("the refresh token was replaced; use the newest"));
@@ -86,7 +96,7 @@ impl TokenRequest {
                     )));
                 }
             };
-        self.answer(&grant, thumbprint.as_deref(), &next, note)
+        self.answer(&grant, &next)
     }
 
     async fn find_grant(
@@ -123,16 +133,9 @@ impl TokenRequest {
         assertion.map_or(Ok(()), |assertion| self.gate.oauth.assertions.spend(&grant.agent, &assertion))
     }
 
-    fn answer(
-        &self,
-        grant: &Grant,
-        thumbprint: Option<&str>,
-        refresh_token: &RefreshToken,
-        note: Option<&str>,
-    ) -> Result<Value, Refusal> {
+    fn answer(&self, grant: &Grant, refresh_token: &RefreshToken) -> Result<Value, Refusal> {
         let upstream = grant.terms.upstream.clone().or(self.form.resource(&self.arrival.url)?);
-        let mut answer =
-            self.issue(&grant.agent, upstream.as_deref(), thumbprint, note).map_err(|_| ENDED)?;
+        let mut answer = self.issue(&grant.agent, upstream.as_deref(), None).map_err(|_| ENDED)?;
         (answer["refresh_token"], answer["scope"]) =
             (refresh_token.reveal().into(), grant.terms.scope.as_str().into());
         Ok(answer)

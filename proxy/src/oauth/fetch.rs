@@ -4,11 +4,12 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::Path,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use http::{Request, StatusCode, header};
+use http::{Request, Response, StatusCode, header, request};
 use rustls::ClientConfig;
 use serde_json::Value;
 use tokio::net::TcpStream;
@@ -16,7 +17,7 @@ use url::{Position, Url};
 
 use crate::wire;
 
-pub const LARGEST_DOCUMENT: usize = 16 * 1024;
+const NOT_PLAIN: &str = "it is not a plain https URL";
 /// Hosted clients wait ten seconds for the whole of our answer.
 const FETCH_TIME: Duration = Duration::from_secs(5);
 
@@ -60,8 +61,20 @@ fn is_public(address: IpAddr) -> bool {
 
 /// What a fetch needs of the outside world.
 pub trait Network: Sync {
-    fn resolve(&self, host: &str, port: u16) -> impl Future<Output = io::Result<Vec<SocketAddr>>> + Send;
-    fn connect(&self, addresses: &[SocketAddr]) -> impl Future<Output = io::Result<TcpStream>> + Send;
+    const LARGEST_DOCUMENT: usize = 16 * 1024;
+
+    fn resolve(&self, host: &str, port: u16) -> impl Future<Output = io::Result<Vec<SocketAddr>>> + Send {
+        async move { Ok(tokio::net::lookup_host((host, port)).await?.collect()) }
+    }
+
+    fn connect(&self, addresses: &[SocketAddr]) -> impl Future<Output = io::Result<TcpStream>> + Send {
+        TcpStream::connect(addresses)
+    }
+
+    fn may_be_private(&self, _host: &str) -> bool {
+        false
+    }
+
     fn trust(&self) -> io::Result<Arc<ClientConfig>>;
 }
 
@@ -69,20 +82,43 @@ pub trait Network: Sync {
 pub struct Internet(OnceLock<Arc<ClientConfig>>);
 
 impl Network for Internet {
-    async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        Ok(tokio::net::lookup_host((host, port)).await?.collect())
-    }
-
-    async fn connect(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-        TcpStream::connect(addresses).await
-    }
-
     fn trust(&self) -> io::Result<Arc<ClientConfig>> {
         if let Some(config) = self.0.get() {
             return Ok(config.clone());
         }
         let config = breakgate_certs::public_client_config().map_err(io::Error::other)?;
         Ok(self.0.get_or_init(|| Arc::new(config)).clone())
+    }
+}
+
+/// An issuer that the operator has named. Its own host may be on a private network, and nothing else that its
+/// documents point to may.
+pub struct IssuerNetwork {
+    host: String,
+    internet: Internet,
+}
+
+impl IssuerNetwork {
+    /// With a file, its authorities are trusted beside the system's.
+    pub fn new(host: &str, ca_file: Option<&Path>) -> Result<Self, String> {
+        let trust = ca_file
+            .map(breakgate_certs::client_config_with)
+            .transpose()
+            .map_err(|error| error.to_string())?;
+        let internet = Internet(trust.map(Arc::new).map_or_else(OnceLock::new, OnceLock::from));
+        Ok(Self { host: host.trim_matches(['[', ']']).to_owned(), internet })
+    }
+}
+
+impl Network for IssuerNetwork {
+    const LARGEST_DOCUMENT: usize = 256 * 1024;
+
+    fn may_be_private(&self, host: &str) -> bool {
+        host == self.host
+    }
+
+    fn trust(&self) -> io::Result<Arc<ClientConfig>> {
+        self.internet.trust()
     }
 }
 
@@ -93,20 +129,46 @@ pub struct Fetched {
 }
 
 pub async fn fetch(network: &impl Network, url: &str) -> Result<Fetched, String> {
-    tokio::time::timeout(FETCH_TIME, fetch_now(network, url))
+    fetch_with(network, Request::get(url)).await
+}
+
+pub async fn fetch_with(network: &impl Network, request: request::Builder) -> Result<Fetched, String> {
+    let request =
+        request.header(header::ACCEPT, "application/json").body(Vec::new()).map_err(|_| NOT_PLAIN)?;
+    let reply = send(network, request).await?;
+    if reply.status() != StatusCode::OK {
+        return Err(format!("its server answered {}, and only 200 counts", reply.status().as_u16()));
+    }
+    let caching =
+        reply.headers().get(header::CACHE_CONTROL).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let max_age = caching.split(',').map(str::trim).find_map(|rule| match rule {
+        "no-store" | "no-cache" => Some(0),
+        _ => rule.strip_prefix("max-age=")?.parse().ok(),
+    });
+    Ok(Fetched { json: serde_json::from_slice(reply.body()).map_err(|_| "it is not JSON")?, max_age })
+}
+
+/// One request to a whole URL. It follows no redirect.
+pub async fn send(network: &impl Network, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, String> {
+    tokio::time::timeout(FETCH_TIME, send_now(network, request))
         .await
         .unwrap_or_else(|_| Err("its server did not answer in time".into()))
 }
 
-async fn fetch_now(network: &impl Network, url: &str) -> Result<Fetched, String> {
-    let url = Url::parse(url)
+async fn send_now<N: Network>(
+    network: &N,
+    mut request: Request<Vec<u8>>,
+) -> Result<Response<Vec<u8>>, String> {
+    let url = Url::parse(&request.uri().to_string())
         .ok()
         .filter(|url| url.scheme() == "https" && url.username().is_empty() && url.password().is_none());
-    let url = url.ok_or("it is not a plain https URL")?;
+    let url = url.ok_or(NOT_PLAIN)?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     // One answer for both, so that a stranger can't map the names of the gate's network.
     let addresses = network.resolve(host, url.port().unwrap_or(443)).await.unwrap_or_default();
-    if addresses.is_empty() || !addresses.iter().all(|address| is_public(address.ip())) {
+    if !network.may_be_private(host)
+        && (addresses.is_empty() || !addresses.iter().all(|address| is_public(address.ip())))
+    {
         return Err("its host has no public address that this gate can find".into());
     }
     let exchange = async {
@@ -115,28 +177,15 @@ async fn fetch_now(network: &impl Network, url: &str) -> Result<Fetched, String>
         let stream = tokio_rustls::TlsConnector::from(network.trust()?)
             .connect(host.to_owned().try_into()?, stream)
             .await?;
-        let request = Request::get(&url[Position::BeforePath..Position::AfterQuery])
-            .header(header::HOST, &url[Position::BeforeHost..Position::AfterPort])
-            .header(header::ACCEPT, "application/json")
-            .header(header::USER_AGENT, crate::USER_AGENT);
-        anyhow::Ok(wire::send_once(stream, request.body(Default::default())?).await?)
+        *request.uri_mut() = url[Position::BeforePath..Position::AfterQuery].parse()?;
+        request.headers_mut().insert(header::HOST, url[Position::BeforeHost..Position::AfterPort].parse()?);
+        request.headers_mut().insert(header::USER_AGENT, crate::USER_AGENT.parse()?);
+        anyhow::Ok(wire::send_once(stream, request.map(Into::into)).await?)
     };
     let mut reply = exchange.await.map_err(|error| format!("its server can't be reached ({error})"))?;
-    if reply.head.status != StatusCode::OK {
-        return Err(format!("its server answered {}, and only 200 counts", reply.head.status.as_u16()));
-    }
-    let body = reply.bytes(LARGEST_DOCUMENT).await.map_err(|_| "it is over 16 KiB, or broke off")?;
-    let caching = reply
-        .head
-        .headers
-        .get(header::CACHE_CONTROL)
-        .and_then(|value| value.to_str().ok())
-        .unwrap_or_default();
-    let max_age = caching.split(',').map(str::trim).find_map(|rule| match rule {
-        "no-store" | "no-cache" => Some(0),
-        _ => rule.strip_prefix("max-age=")?.parse().ok(),
-    });
-    Ok(Fetched { json: serde_json::from_slice(&body).map_err(|_| "it is not JSON")?, max_age })
+    let body = reply.bytes(N::LARGEST_DOCUMENT).await;
+    let body = body.map_err(|_| format!("it is over {} KiB, or broke off", N::LARGEST_DOCUMENT / 1024))?;
+    Ok(Response::from_parts(reply.head, body.into()))
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ pub async fn read_small_body(body: Body) -> Result<Bytes, Refusal> {
         .map_err(|_| Refusal::BadRequest("the body is over 32 KiB, or did not arrive"))
 }
 
+#[derive(Default)]
 pub struct Form(Vec<(String, String)>);
 
 impl Form {

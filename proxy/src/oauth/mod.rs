@@ -1,24 +1,35 @@
-//! The authorization server: enrolment by key, and the code flow for clients that have a browser.
+//! The authorization server: enrolment by key, the code flow for clients that have a browser, delegation, and
+//! the grants of callers that an outside issuer vouches for.
 
 pub mod authorize;
 mod client;
 mod client_auth;
 mod code_flow;
+pub mod company;
 mod documents;
+mod exchange;
 mod fetch;
 mod form;
+mod issuer_keys;
 pub mod metadata;
+mod narrowing;
+mod outsider;
 mod page;
+mod provider;
 mod redirect;
 pub mod register;
 pub mod revoke;
 mod throttle;
 pub mod token;
+mod vouched;
 
 use std::collections::HashMap;
 
 pub use client::{Client, Metadata};
 pub use client_auth::ASSERTION_TYPE;
+pub use exchange::{ACCESS_TOKEN, EXCHANGE, INVITE_CODE};
+pub use issuer_keys::IssuerKeys;
+pub use outsider::JWT_BEARER;
 use parking_lot::Mutex;
 
 use crate::{
@@ -28,7 +39,7 @@ use crate::{
     store::Store,
 };
 
-/// The one scope. The invite's role decides the rights, whatever a client asks for.
+/// All that the caller's role has. Only a delegate or an outside caller can ask for less.
 pub const SCOPE: &str = "mcp";
 
 /// What the server keeps in memory. Nothing that a stranger starts is kept: a registration lives in its

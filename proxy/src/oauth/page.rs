@@ -29,6 +29,8 @@ pub struct SignIn<'a> {
     /// The redirect URI, split around its host.
     pub destination: [&'a str; 3],
     pub is_local: bool,
+    /// The names of the company sign-ins.
+    pub providers: Vec<&'a str>,
     pub request: &'a str,
     pub token: &'a str,
     pub complaint: Option<&'a str>,

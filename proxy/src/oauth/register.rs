@@ -68,6 +68,8 @@ async fn enrol(gate: &GateRef, arrival: &Arrival, invite: Code, metadata: &Value
         gate.oauth.throttle.wrong_guess(None).await;
         return Err(Refusal::BadInvite);
     };
+    // A link's parent may have ended since.
+    gate.identity.registry().active_agent(&agent.id, clock::now()).map_err(|_| Refusal::BadInvite)?;
     gate.audit.admitted(Event::Enrol, &agent, arrival.peer, None);
     tracing::info!("{} enrolled from {} with the role {}", agent.name, arrival.peer, agent.role);
     Ok(json!({
@@ -80,7 +82,7 @@ async fn enrol(gate: &GateRef, arrival: &Arrival, invite: Code, metadata: &Value
         "jwks": {"keys": [key.jwk()]},
         "dpop_bound_access_tokens": true,
         "role": agent.role,
-        "enrolment_expires_in": agent.lifetime,
+        "enrolment_expires_in": agent.expires_at - agent.created_at,
     }))
 }
 
@@ -113,6 +115,9 @@ fn register_client(gate: &GateRef, sent: &Value) -> Result<Value, Refusal> {
         "response_types": ["code"],
         "scope": SCOPE,
     });
+    if client.redirect_uris.is_empty() {
+        (answer["grant_types"], answer["response_types"]) = (json!([super::JWT_BEARER]), json!([]));
+    }
     if client.proof == Proof::Secret {
         (answer["client_secret"], answer["client_secret_expires_at"]) =
             (client_secret(&registry, &id).into(), 0.into());

@@ -56,8 +56,9 @@ async fn give_back(request: TokenRequest) -> Result<(), Refusal> {
         (Some(grant), _) => {
             drop(client.by_client(gate, &arrival.url, &grant.terms.client_id, &grant.terms.client).await?)
         }
-        (None, Kind::Token) => {}
-        (None, _) => client.by_enrolled_key(&agent)?.1.check(&[&arrival.url.origin])?,
+        (None, Kind::Key) => client.by_enrolled_key(&agent)?.1.check(&[arrival.url.issuer()])?,
+        // These are no client that could sign an assertion, so the token itself is what they show.
+        (None, _) => {}
     }
     let (id, ends_enrolment) = (agent.id.clone(), holder.is_none() || agent.kind == Kind::Token);
     change_state(gate, move |store| {

@@ -11,6 +11,9 @@ pub use shallow::Shallow;
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 pub const VERSION_HEADER: HeaderName = HeaderName::from_static("mcp-protocol-version");
 
+/// The argument by which a call to a gate names one of several debuggers.
+pub const INSTANCE_ARGUMENT: &str = "gate_instance";
+
 /// Keys of `_meta`, and the name of the tasks extension.
 pub mod key {
     pub const VERSION: &str = "io.modelcontextprotocol/protocolVersion";
@@ -19,8 +22,13 @@ pub mod key {
     pub const SERVER: &str = "io.modelcontextprotocol/serverInfo";
     pub const LOG_LEVEL: &str = "io.modelcontextprotocol/logLevel";
     pub const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
+    /// Our own: the id by which the whole of a result that was cut short is read.
+    pub const OUTPUT: &str = "breakgate/outputId";
     pub const TASKS: &str = "io.modelcontextprotocol/tasks";
 }
+
+/// The tool that reads it.
+pub const OUTPUT_TOOL: &str = "gate_read_output";
 
 /// The name and version that breakgate gives, as a client and as a server.
 pub fn implementation() -> Json {

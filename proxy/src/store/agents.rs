@@ -1,166 +1,38 @@
 //! Invites and enrolments.
 
 use anyhow::{Result, bail, ensure};
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use indexmap::IndexMap;
+use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Store, select};
+use super::{Agent, Invite, Kind, Store, select, subjects, usual_lifetime};
 use crate::{
-    clock::{self, DAY, MINUTE, Seconds},
-    identity::{CLOCK_LEEWAY, Code, PublicKey},
+    clock::{MINUTE, Seconds},
+    identity::{Binding, CLOCK_LEEWAY, Code, PublicKey},
     secret::random_id,
 };
 
 pub const INVITE_LIFETIME: Seconds = 10 * MINUTE;
-/// How long before an enrolment ends both sides are told.
-pub const WARNING_PERIOD: Seconds = 3 * DAY;
+/// Of one parent, unused. Past it the oldest goes.
+const MOST_LINKS: u32 = 256;
 
-pub fn usual_lifetime(is_key_bound: bool) -> Seconds {
-    if is_key_bound { 30 * DAY } else { 7 * DAY }
-}
-
-/// How an agent gets its tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// With the key that it enrolled.
-    Key,
-    /// With refresh tokens, after a sign-in.
-    Browser,
-    /// From the operator, one at a time.
-    Token,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Kind::Key => "key",
-            Kind::Browser => "browser",
-            Kind::Token => "token",
-        }
-    }
-
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        let name: String = row.get("kind")?;
-        [Kind::Key, Kind::Browser, Kind::Token]
-            .into_iter()
-            .find(|kind| kind.name() == name)
-            .ok_or(rusqlite::Error::InvalidQuery)
-    }
-}
-
-/// The terms of an enrolment to come.
-pub struct Invite {
-    pub name: String,
-    pub role: String,
-    pub kind: Kind,
-    pub only: Option<String>,
-    pub on_behalf_of: Option<String>,
-    pub lifetime: Option<Seconds>,
-    pub token_lifetime: Option<Seconds>,
-    pub needs_dpop: bool,
-}
-
-impl Invite {
-    pub fn new(name: &str, role: &str, kind: Kind) -> Self {
-        Self {
-            name: name.into(),
-            role: role.into(),
-            kind,
-            only: None,
-            on_behalf_of: None,
-            lifetime: None,
-            token_lifetime: None,
-            needs_dpop: false,
-        }
-    }
-}
-
-/// One enrolment. Several can have the same name.
-#[derive(Clone, Debug)]
-pub struct Agent {
-    pub id: String,
-    pub name: String,
-    pub role: String,
-    pub kind: Kind,
-    /// The upstream or profile that it is confined to.
-    pub only: Option<String>,
-    /// The person who answers for it.
-    pub on_behalf_of: Option<String>,
-    /// The enrolled key, as a JWK.
-    pub public_key: Option<String>,
-    /// The thumbprint of the key that its tokens are bound to. An agent without one has Bearer tokens.
-    pub bound_key: Option<String>,
-    pub series: String,
-    /// The series before the last rotation, and the end of its grace.
-    pub previous_series: Option<(String, Seconds)>,
-    /// 0 for a sign-in that does not know yet whether it will be bound to a key.
-    pub lifetime: Seconds,
-    pub token_lifetime: Option<Seconds>,
-    pub created_at: Seconds,
-    pub expires_at: Seconds,
-    pub revoked_at: Option<Seconds>,
-}
-
-impl Agent {
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        Ok(Self {
-            id: row.get("id")?,
-            name: row.get("name")?,
-            role: row.get("role")?,
-            kind: Kind::read(row)?,
-            only: row.get("confined_to")?,
-            on_behalf_of: row.get("on_behalf_of")?,
-            public_key: row.get("public_key")?,
-            bound_key: row.get("bound_key")?,
-            series: row.get("series")?,
-            previous_series: Option::zip(row.get("previous_series")?, row.get("previous_until")?),
-            lifetime: row.get("lifetime")?,
-            token_lifetime: row.get("token_lifetime")?,
-            created_at: row.get("created_at")?,
-            expires_at: row.get("expires_at")?,
-            revoked_at: row.get("revoked_at")?,
-        })
-    }
-
-    pub fn is_active(&self, now: Seconds) -> bool {
-        self.revoked_at.is_none() && now < self.expires_at
-    }
-
-    /// Whether it fetches its own tokens. A sign-in does, once it has exchanged its code.
-    fn renews_itself(&self) -> bool {
-        self.kind != Kind::Token && self.lifetime > 0 && self.expires_at - self.created_at >= self.lifetime
-    }
-
-    /// What to tell either side, once the enrolment is near its end.
-    pub fn ending_notice(&self, now: Seconds) -> Option<String> {
-        let left = self.expires_at - now;
-        (self.renews_itself() && self.is_active(now) && left <= WARNING_PERIOD).then(|| {
-            let (name, left) = (&self.name, clock::roughly(left));
-            format!("The enrolment of {name} ends in {left}. The gate's operator can run: breakgate token extend {name}")
-        })
-    }
+/// What a new enrolment's tokens are bound to.
+pub(super) enum Credential<'a> {
+    None,
+    Bound(&'a Binding),
+    /// It also signs client assertions.
+    Key(&'a PublicKey),
 }
 
 impl Store {
     pub fn add_invite(&self, code: &Code, invite: &Invite, now: Seconds) -> Result<()> {
         self.write(|db| {
             db.execute("DELETE FROM invites WHERE expires_at <= ?", [now])?;
-            let Invite { name, role, kind, only, on_behalf_of, lifetime, token_lifetime, needs_dpop } =
-                invite;
-            let row = params![
-                code.hash(),
-                name,
-                role,
-                kind.name(),
-                only,
-                on_behalf_of,
-                lifetime,
-                token_lifetime,
-                needs_dpop,
-                now,
-                now + INVITE_LIFETIME
-            ];
-            db.execute("INSERT INTO invites VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)?;
-            Ok(())
+            let crowded = "DELETE FROM invites WHERE rowid IN (
+                SELECT rowid FROM invites WHERE parent = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
+            db.execute(crowded, params![invite.parent, MOST_LINKS - 1])?;
+            let (Invite { name, kind, parent, .. }, terms) = (invite, serde_json::to_string(invite)?);
+            let row = params![code.hash(), name, kind.name(), parent, terms, now, now + INVITE_LIFETIME];
+            Ok(db.execute("INSERT INTO invites VALUES (?, ?, ?, ?, ?, ?, ?)", row).map(drop)?)
         })
     }
 
@@ -169,32 +41,50 @@ impl Store {
         self.write(|db| {
             let Some(mut invite) = take_invite(db, code, Kind::Key, now)? else { return Ok(None) };
             let lifetime = *invite.lifetime.get_or_insert(usual_lifetime(true));
-            enrol(db, &invite, Some(key), now, now + lifetime).map(Some)
+            enrol(db, &random_id(), &invite, Credential::Key(key), now, now + lifetime).map(Some)
         })
+    }
+
+    pub fn enrol_certificate(&self, terms: &Invite, certificate: &Binding, now: Seconds) -> Result<Agent> {
+        let lifetime = terms.lifetime.unwrap_or(usual_lifetime(true));
+        let terms = Invite { lifetime: Some(lifetime), ..terms.clone() };
+        self.write(|db| enrol(db, &random_id(), &terms, Credential::Bound(certificate), now, now + lifetime))
     }
 
     pub fn add_bearer(&self, terms: Invite, lifetime: Seconds, now: Seconds) -> Result<Agent> {
         self.write(|db| {
             let name = &terms.name;
             ensure!(
-                !named(db, name)?.iter().any(|agent| agent.bound_key.is_some() && agent.is_active(now)),
+                !named(db, name)?.iter().any(|agent| agent.binding.is_some() && agent.is_active(now)),
                 "{name} is bound to a key, and a Bearer token under that name would undo that; choose another name"
             );
-            enrol(db, &Invite { lifetime: Some(lifetime), ..terms }, None, now, now + lifetime)
+            enrol(db, &random_id(), &Invite { lifetime: Some(lifetime), ..terms }, Credential::None, now, now + lifetime)
         })
     }
 
+    /// Each with what it inherits. A parent comes before its delegates.
     pub fn agents(&self) -> Result<Vec<Agent>> {
-        select(&self.0.lock(), "SELECT * FROM agents ORDER BY rowid", [], Agent::read)
+        let mut agents: IndexMap<String, Agent> = IndexMap::new();
+        for mut agent in select(&self.0.lock(), "SELECT * FROM agents ORDER BY rowid", [], Agent::read)? {
+            match agent.parent.as_ref().map(|id| agents.get(id)) {
+                Some(Some(parent)) => agent.inherit(parent),
+                Some(None) => continue,
+                None => {}
+            }
+            agents.insert(agent.id.clone(), agent);
+        }
+        Ok(agents.into_values().collect())
     }
 
-    /// Ends the enrolments and invites of one name, or of all. Returns how many of each.
+    /// Ends the enrolments and invites of one name, or of all, and blocks those that could come back by
+    /// themselves. Returns how many enrolments and invites that was.
     pub fn revoke(&self, name: Option<&str>, now: Seconds) -> Result<(usize, usize)> {
         self.write(|db| {
             let counts = revoke(db, name, now)?;
             if let (Some(name), (0, 0)) = (name, counts) {
                 known(db, name)?;
             }
+            subjects::block(db, name, now)?;
             Ok(counts)
         })
     }
@@ -237,7 +127,7 @@ impl Store {
             agents
                 .iter()
                 .try_for_each(|agent| next_series(db, &agent.id, if grace > 0 { now + grace } else { 0 }))?;
-            let is_key_bound = |agent: &Agent| agent.bound_key.is_some() && agent.is_active(now);
+            let is_key_bound = |agent: &Agent| agent.binding.is_some() && agent.is_active(now);
             let renewed =
                 Some(newest).filter(|newest| newest.kind == Kind::Token && !agents.iter().any(is_key_bound));
             let end_others =
@@ -256,6 +146,10 @@ impl Store {
             let mut agents = known(db, name)?;
             agents.retain(|agent| agent.revoked_at.is_none());
             ensure!(!agents.is_empty(), "{name} was revoked, which is final; invite it again");
+            ensure!(
+                agents.iter().all(Agent::is_operators),
+                "{name} has its access from a parent or an issuer, and renews it there"
+            );
             ensure!(
                 agents.iter().any(|agent| agent.kind != Kind::Token),
                 "a Bearer token carries its own end; get a new one with: breakgate token rotate {name}"
@@ -278,46 +172,54 @@ impl Store {
 
 pub(super) fn take_invite(db: &Connection, code: &Code, kind: Kind, now: Seconds) -> Result<Option<Invite>> {
     // One from the future would last for as long as the clock has gone back.
-    let take =
-        "DELETE FROM invites WHERE code_hash = ?1 AND kind = ?2 AND ?3 < expires_at AND created_at <= ?3 + ?4
-                RETURNING name, role, confined_to, on_behalf_of, lifetime, token_lifetime, needs_dpop";
-    let row = db
-        .query_row(take, params![code.hash(), kind.name(), now, CLOCK_LEEWAY], |row| row.try_into())
+    let take = "DELETE FROM invites
+        WHERE code_hash = ?1 AND kind = ?2 AND ?3 < expires_at AND created_at <= ?3 + ?4 RETURNING terms";
+    let terms: Option<String> = db
+        .query_row(take, params![code.hash(), kind.name(), now, CLOCK_LEEWAY], |row| row.get(0))
         .optional()?;
-    Ok(row.map(|(name, role, only, on_behalf_of, lifetime, token_lifetime, needs_dpop)| Invite {
-        on_behalf_of,
-        name,
-        role,
-        kind,
-        only,
-        lifetime,
-        token_lifetime,
-        needs_dpop,
-    }))
+    Ok(terms.map(|terms| serde_json::from_str(&terms)).transpose()?)
 }
 
 pub(super) fn enrol(
     db: &Connection,
+    id: &str,
     terms: &Invite,
-    key: Option<&PublicKey>,
+    credential: Credential<'_>,
     now: Seconds,
     end: Seconds,
 ) -> Result<Agent> {
-    let insert = "INSERT INTO agents (id, name, role, kind, confined_to, on_behalf_of, public_key, bound_key, series, lifetime, token_lifetime, created_at, expires_at)
-                  VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING *";
-    let (jwk, thumbprint) = key.map(|key| (&key.canonical_jwk, &key.thumbprint)).unzip();
-    let Invite { name, role, kind, only, on_behalf_of, lifetime, token_lifetime, .. } = terms;
+    if terms.parent.is_some() || terms.subject.is_some() {
+        subjects::make_room(db, terms, now)?;
+    }
+    let insert =
+        "INSERT INTO agents (id, name, role, kind, confined_to, scope, on_behalf_of, parent, issuer, subject,
+            counts_as_bearer, public_key, binding, series, lifetime, token_lifetime, created_at, expires_at)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING *";
+    let (jwk, binding) = match credential {
+        Credential::None => (None, None),
+        Credential::Bound(binding) => (None, Some(binding.clone())),
+        Credential::Key(key) => (Some(&key.canonical_jwk), Some(key.binding())),
+    };
+    let Invite { name, role, kind, only, on_behalf_of, parent, counts_as_bearer, token_lifetime, .. } = terms;
+    let (issuer, subject) = terms.subject.as_ref().map(|subject| (&subject.issuer, &subject.name)).unzip();
+    let (scope, lifetime) = (terms.scope.clone().map(String::from), terms.lifetime.unwrap_or(0));
+    let end = terms.latest_end.map_or(end, |latest| latest.min(end));
     let row = params![
-        random_id(),
+        id,
         name,
         role,
         kind.name(),
-        only,
+        only.join(" "),
+        scope,
         on_behalf_of,
+        parent,
+        issuer,
+        subject,
+        counts_as_bearer,
         jwk,
-        thumbprint,
+        binding,
         random_id(),
-        lifetime.unwrap_or(0),
+        lifetime,
         token_lifetime,
         now,
         end
@@ -327,7 +229,8 @@ pub(super) fn enrol(
 
 pub(super) fn revoke(db: &Connection, name: Option<&str>, now: Seconds) -> Result<(usize, usize)> {
     let end = "UPDATE agents SET revoked_at = ?2 WHERE revoked_at IS NULL AND (?1 IS NULL OR name = ?1)";
-    let void = "DELETE FROM invites WHERE ?1 IS NULL OR name = ?1";
+    let void =
+        "DELETE FROM invites WHERE ?1 IS NULL OR name = ?1 OR substr(name, 1, length(?1) + 1) = ?1 || '/'";
     Ok((db.execute(end, params![name, now])?, db.execute(void, [name])?))
 }
 
@@ -337,10 +240,25 @@ pub(super) fn end(db: &Connection, id: &str, now: Seconds) -> Result<()> {
         .map(drop)?)
 }
 
-/// The tokens that are out count until `grace_end`.
+/// The tokens that are out, its delegates' too, count until `grace_end`.
 fn next_series(db: &Connection, id: &str, grace_end: Seconds) -> Result<()> {
-    let next = "UPDATE agents SET previous_series = series, previous_until = ?, series = ? WHERE id = ?";
-    Ok(db.execute(next, params![grace_end, random_id(), id]).map(drop)?)
+    let family = "WITH RECURSIVE family(id) AS (
+        VALUES (?) UNION SELECT agents.id FROM agents JOIN family ON parent = family.id) SELECT id FROM family";
+    for member in select(db, family, [id], |row| row.get::<_, String>(0))? {
+        let next = "UPDATE agents SET previous_series = series, previous_until = ?, series = ? WHERE id = ?";
+        db.execute(next, params![grace_end, random_id(), member])?;
+        end_keys_from_bearers(db, Some(&member), grace_end)?;
+    }
+    Ok(())
+}
+
+/// Whoever stole a Bearer token could have had a key enrolled for it. That key must not outlast the token.
+pub(super) fn end_keys_from_bearers(db: &Connection, parent: Option<&str>, end: Seconds) -> Result<()> {
+    let keys = "UPDATE agents SET expires_at = min(expires_at, ?2)
+        WHERE kind = 'key' AND counts_as_bearer AND (?1 IS NULL OR parent = ?1)";
+    db.execute(keys, params![parent, end])?;
+    let links = "DELETE FROM invites WHERE terms ->> 'counts_as_bearer' AND (?1 IS NULL OR parent = ?1)";
+    Ok(db.execute(links, [parent]).map(drop)?)
 }
 
 fn named(db: &Connection, name: &str) -> Result<Vec<Agent>> {

@@ -5,12 +5,16 @@ use aws_lc_rs::hmac;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
-use super::{Agent, Kind, Store, agents};
+use super::{
+    Agent, Invite, Kind, Store,
+    agents::{self, Credential},
+    subjects, usual_lifetime,
+};
 use crate::{
     clock::{MINUTE, Seconds},
-    identity::Code,
+    identity::{Binding, Code},
     oauth::Client,
-    secret::{base64, from_base64, random, sha256},
+    secret::{base64, from_base64, random, random_id, sha256},
 };
 
 const CODE_LIFETIME: Seconds = 5 * MINUTE;
@@ -34,8 +38,7 @@ pub struct Grant {
     pub agent: String,
     pub terms: Terms,
     pub needs_dpop: bool,
-    /// The thumbprint of the key that the grant is bound to.
-    pub key: Option<String>,
+    pub binding: Option<Binding>,
 }
 
 /// The family is the same for all of a grant's tokens. It tells an old token from a guess, so that only
@@ -114,19 +117,20 @@ impl Store {
                     () => SignedIn::NoSuchInvite,
                 });
             };
-            let agent = agents::enrol(db, &invite, None, now, now + CODE_LIFETIME)?;
-            let row = params![
-                agent.id,
-                serde_json::to_string(terms)?,
-                invite.needs_dpop,
-                sha256(code),
-                now + CODE_LIFETIME
-            ];
-            db.execute(
-                "INSERT INTO grants (agent, terms, needs_dpop, code_hash, code_until) VALUES (?, ?, ?, ?, ?)",
-                row,
-            )?;
-            Ok(SignedIn::Now(Box::new(agent)))
+            Ok(SignedIn::Now(Box::new(begin(db, &invite, code, terms, now)?)))
+        })
+    }
+
+    /// The same for someone whom an identity provider vouches for. `None` if they are blocked.
+    pub fn sign_in_as(
+        &self,
+        person: &Invite,
+        code: &str,
+        terms: &Terms,
+        now: Seconds,
+    ) -> Result<Option<Agent>> {
+        self.write(|db| {
+            (!subjects::is_blocked(db, person)?).then(|| begin(db, person, code, terms, now)).transpose()
         })
     }
 
@@ -142,8 +146,8 @@ impl Store {
         grant_where(&self.0.lock(), "agent", agent)
     }
 
-    /// Starts the enrolment proper, bound to `key` if the client proved one.
-    pub fn exchange_code(&self, agent: &str, key: Option<&str>, now: Seconds) -> Result<Exchanged> {
+    /// Starts the enrolment proper, bound to what the client proved.
+    pub fn exchange_code(&self, agent: &str, binding: Option<&Binding>, now: Seconds) -> Result<Exchanged> {
         self.write(|db| {
             let state = "SELECT family_hash IS NOT NULL, code_until, revoked_at IS NOT NULL, lifetime
                          FROM grants JOIN agents ON id = agent WHERE agent = ?";
@@ -159,10 +163,10 @@ impl Store {
             let token = RefreshToken { family: random(), secret: random() };
             let hashes = params![sha256(token.family), sha256(token.secret), agent];
             db.execute("UPDATE grants SET family_hash = ?, current_hash = ? WHERE agent = ?", hashes)?;
-            let lifetime = if lifetime > 0 { lifetime } else { agents::usual_lifetime(key.is_some()) };
+            let lifetime = if lifetime > 0 { lifetime } else { usual_lifetime(binding.is_some()) };
             db.execute(
-                "UPDATE agents SET bound_key = ?, lifetime = ?, expires_at = ? WHERE id = ?",
-                params![key, lifetime, now + lifetime, agent],
+                "UPDATE agents SET binding = ?, lifetime = ?, expires_at = ? WHERE id = ?",
+                params![binding, lifetime, now + lifetime, agent],
             )?;
             Ok(Exchanged::First(token))
         })
@@ -170,7 +174,7 @@ impl Store {
 
     pub fn refresh(&self, token: &RefreshToken, grace: Seconds, now: Seconds) -> Result<Refreshed> {
         self.write(|db| {
-            let state = "SELECT agent, bound_key IS NOT NULL, current_hash = ?2, salt, rotated_at
+            let state = "SELECT agent, binding IS NOT NULL, current_hash = ?2, salt, rotated_at
                          FROM grants JOIN agents ON id = agent WHERE family_hash = ?1";
             let (agent, is_bound, is_current, salt, rotated_at): (
                 String,
@@ -202,14 +206,25 @@ impl Store {
     }
 }
 
+fn begin(db: &Connection, invite: &Invite, code: &str, terms: &Terms, now: Seconds) -> Result<Agent> {
+    let until = now + CODE_LIFETIME;
+    let agent = agents::enrol(db, &random_id(), invite, Credential::None, now, until)?;
+    let row = params![agent.id, serde_json::to_string(terms)?, invite.needs_dpop, sha256(code), until];
+    db.execute(
+        "INSERT INTO grants (agent, terms, needs_dpop, code_hash, code_until) VALUES (?, ?, ?, ?, ?)",
+        row,
+    )?;
+    Ok(agent)
+}
+
 fn grant_where(db: &Connection, column: &'static str, value: impl rusqlite::ToSql) -> Result<Option<Grant>> {
     let query = format!(
-        "SELECT agent, terms, needs_dpop, bound_key FROM grants JOIN agents ON id = agent WHERE {column} = ?"
+        "SELECT agent, terms, needs_dpop, binding FROM grants JOIN agents ON id = agent WHERE {column} = ?"
     );
-    let row: Option<(String, String, bool, Option<String>)> =
+    let row: Option<(String, String, bool, Option<Binding>)> =
         db.query_row(&query, [value], |row| row.try_into()).optional()?;
-    row.map(|(agent, terms, needs_dpop, key)| {
-        Ok(Grant { agent, terms: serde_json::from_str(&terms)?, needs_dpop, key })
+    row.map(|(agent, terms, needs_dpop, binding)| {
+        Ok(Grant { agent, terms: serde_json::from_str(&terms)?, needs_dpop, binding })
     })
     .transpose()
 }

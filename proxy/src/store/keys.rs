@@ -27,6 +27,9 @@ impl Store {
                 "DELETE FROM signing_keys WHERE NOT ? OR retired_at < ?",
                 params![keep_old, now - LONGEST_TOKEN],
             )?;
+            if !keep_old {
+                agents::end_keys_from_bearers(db, None, now)?;
+            }
             add_signing_key(db)
         })
     }

@@ -5,10 +5,12 @@ mod grants;
 mod keys;
 mod operator;
 mod pins;
+mod subjects;
+mod terms;
 
 use std::{path::Path, time::Duration};
 
-pub use agents::{Agent, INVITE_LIFETIME, Invite, Kind, WARNING_PERIOD, usual_lifetime};
+pub use agents::INVITE_LIFETIME;
 use anyhow::{Context, Result, bail, ensure};
 pub use grants::{Exchanged, Grant, RefreshToken, Refreshed, SignedIn, Terms};
 pub use operator::Act;
@@ -16,6 +18,8 @@ use parking_lot::Mutex;
 pub use pins::Pin;
 use rusqlite::{Connection, OptionalExtension, Transaction, TransactionBehavior};
 use serde::{Serialize, de::DeserializeOwned};
+pub use subjects::Block;
+pub use terms::{Agent, ITSELF, Invite, Kind, Subject, WARNING_PERIOD, usual_lifetime};
 
 use crate::home::Home;
 
@@ -49,7 +53,9 @@ impl Store {
         let connection = Connection::open(path)?;
         connection.busy_timeout(Duration::from_secs(10))?;
         // No write-ahead log, so that a copy of the one file is the whole state.
-        connection.execute_batch("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON;")?;
+        connection.execute_batch(
+            "PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON; PRAGMA foreign_keys = ON;",
+        )?;
         let health: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
         ensure!(health == "ok", "it is damaged: {health}");
         let store = Self(Mutex::new(connection));

@@ -24,44 +24,65 @@ CREATE TABLE sealing_key (
     key      BLOB NOT NULL
 ) STRICT;
 
+-- `terms` is JSON. An invite with a parent is a link from `delegate`.
 CREATE TABLE invites (
-    code_hash      BLOB PRIMARY KEY,
-    name           TEXT NOT NULL,
-    role           TEXT NOT NULL,
-    kind           TEXT NOT NULL,
-    confined_to    TEXT,
-    on_behalf_of   TEXT,
-    lifetime       INTEGER,
-    token_lifetime INTEGER,
-    needs_dpop     INTEGER NOT NULL,
-    created_at     INTEGER NOT NULL,
-    expires_at     INTEGER NOT NULL
+    code_hash  BLOB PRIMARY KEY,
+    name       TEXT NOT NULL,
+    kind       TEXT NOT NULL,
+    parent     TEXT REFERENCES agents ON DELETE CASCADE,
+    terms      TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL
 ) STRICT;
 
 -- One row an enrolment. A token is good while it names the row's series; tokens are not stored.
+-- A delegate's row has what it adds to its parent's limits.
 CREATE TABLE agents (
-    id              TEXT PRIMARY KEY,
-    name            TEXT NOT NULL,
-    role            TEXT NOT NULL,
-    kind            TEXT NOT NULL,
-    confined_to     TEXT,
-    on_behalf_of    TEXT,
-    public_key      TEXT,
-    bound_key       TEXT,
-    series          TEXT NOT NULL,
-    previous_series TEXT,
-    previous_until  INTEGER,
-    lifetime        INTEGER NOT NULL,
-    token_lifetime  INTEGER,
-    created_at      INTEGER NOT NULL,
-    expires_at      INTEGER NOT NULL,
-    revoked_at      INTEGER
+    id               TEXT PRIMARY KEY,
+    name             TEXT NOT NULL,
+    role             TEXT NOT NULL,
+    kind             TEXT NOT NULL,
+    confined_to      TEXT NOT NULL,
+    scope            TEXT,
+    on_behalf_of     TEXT,
+    parent           TEXT REFERENCES agents ON DELETE CASCADE,
+    issuer           TEXT,
+    subject          TEXT,
+    counts_as_bearer INTEGER NOT NULL,
+    public_key       TEXT,
+    binding          TEXT,
+    series           TEXT NOT NULL,
+    previous_series  TEXT,
+    previous_until   INTEGER,
+    lifetime         INTEGER NOT NULL,
+    token_lifetime   INTEGER,
+    created_at       INTEGER NOT NULL,
+    expires_at       INTEGER NOT NULL,
+    revoked_at       INTEGER
 ) STRICT;
 CREATE INDEX agents_by_name ON agents (name);
+CREATE INDEX agents_by_parent ON agents (parent);
+CREATE INDEX agents_by_subject ON agents (issuer, subject);
+
+-- Subjects that were revoked, and would otherwise come back by themselves.
+CREATE TABLE blocks (
+    issuer  TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    name    TEXT NOT NULL,
+    since   INTEGER NOT NULL,
+    PRIMARY KEY (issuer, subject)
+) STRICT;
+
+-- Outside issuers' JWTs that have been used, and the key or client that may use each again.
+CREATE TABLE spent (
+    digest BLOB PRIMARY KEY,
+    holder TEXT,
+    until  INTEGER NOT NULL
+) STRICT;
 
 -- The code of a sign-in, and once that is exchanged, its refresh token.
 CREATE TABLE grants (
-    agent        TEXT PRIMARY KEY REFERENCES agents,
+    agent        TEXT PRIMARY KEY REFERENCES agents ON DELETE CASCADE,
     terms        TEXT NOT NULL,
     needs_dpop   INTEGER NOT NULL,
     code_hash    BLOB NOT NULL UNIQUE,
@@ -84,7 +105,7 @@ CREATE TABLE pins (
 
 -- For each family of debugger instances, the one that an agent last called.
 CREATE TABLE instances_in_use (
-    agent    TEXT NOT NULL REFERENCES agents,
+    agent    TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
     family   TEXT NOT NULL,
     instance TEXT NOT NULL,
     PRIMARY KEY (agent, family)

@@ -46,6 +46,8 @@ pub struct Extras {
     /// What a modern upstream is told that the client can do.
     pub asks: Asks,
     pub takes_tasks: bool,
+    /// Which of another gate's instances a call is for.
+    pub instance: Option<String>,
     /// More members of `params`: `task`, `inputResponses`, `requestState`.
     pub members: Vec<(&'static str, Json)>,
 }

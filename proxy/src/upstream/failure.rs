@@ -19,6 +19,9 @@ pub enum Failure {
     /// This one request was turned down before it ran.
     #[error("{0}")]
     Declined(String),
+    /// Another gate turned away the agent that this hub acts for.
+    #[error("has a gate that refuses this agent: {0}")]
+    Refused(String),
 }
 
 impl Failure {

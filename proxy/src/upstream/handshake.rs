@@ -10,6 +10,7 @@ use super::{
     http::HttpLink,
     inbox::Inbox,
     lines::LineLink,
+    route::Route,
     session::ServerInfo,
     tenancy::Lane,
     tree,
@@ -17,6 +18,7 @@ use super::{
 use crate::{
     config::Transport,
     protocol::{self, Asks, Revision, key},
+    store::Agent,
     wire::{self, Dial, Messages},
 };
 
@@ -32,16 +34,21 @@ impl Upstream {
     /// Debuggers are of the legacy era, so that is tried first, then the modern one, then the old transport.
     ///
     /// The modern lane has a modern session if it can, and else one in which nothing can be asked.
-    pub(super) async fn shake_hands(&self, view: &View, lane: Lane) -> Result<Session, Failure> {
-        let (profile, mut asks) = (view.profile(), view.config.endpoint.client_requests);
-        let mut opened = self.open_link(view, lane, false).await?;
+    pub(super) async fn shake_hands(
+        &self,
+        view: &View,
+        lane: Lane,
+        agent: Option<&Agent>,
+    ) -> Result<Session, Failure> {
+        let (profile, mut asks) = (view.quirks(), view.config.endpoint.client_requests);
+        let mut opened = self.open_link(view, lane, agent, false).await?;
         if lane == Lane::Modern {
             asks = Asks::NONE;
             match discover(&opened.wire, profile).await {
                 Ok(server) => return Ok(opened.into_session(server, profile)),
                 Err(Failure::Declined(_)) => {}
                 // Some servers end at a request that comes before `initialize`.
-                Err(_) => opened = self.open_link(view, lane, false).await?,
+                Err(_) => opened = self.open_link(view, lane, agent, false).await?,
             }
         }
         let refusal = match initialize(&opened.wire, asks, profile).await {
@@ -49,13 +56,16 @@ impl Upstream {
             Err(refusal @ Failure::Declined(_)) => refusal,
             Err(failure) => return Err(failure),
         };
+        if view.config.is_gate() {
+            return Err(refusal);
+        }
         if let Ok(server) = discover(&opened.wire, profile).await {
             return Ok(opened.into_session(server, profile));
         }
         if !matches!(view.config.endpoint.transport, Transport::Http(_)) {
             return Err(refusal);
         }
-        let mut opened = self.open_link(view, lane, true).await?;
+        let mut opened = self.open_link(view, lane, agent, true).await?;
         let (Some(mut events), inbox) = (opened.legacy_stream.take(), opened.wire.inbox.clone()) else {
             return Err(refusal);
         };
@@ -71,7 +81,13 @@ impl Upstream {
         Ok(session)
     }
 
-    async fn open_link(&self, view: &View, lane: Lane, legacy_transport: bool) -> Result<Opened, Failure> {
+    async fn open_link(
+        &self,
+        view: &View,
+        lane: Lane,
+        agent: Option<&Agent>,
+        legacy_transport: bool,
+    ) -> Result<Opened, Failure> {
         let (inbox, answers) =
             Inbox::new(view.name(), self.around.notices.clone(), self.tools_are_stale.clone());
         let mut legacy_stream = None;
@@ -79,6 +95,7 @@ impl Upstream {
             (Transport::Child(endpoint), _) => {
                 Link::Lines(LineLink::child(endpoint, &view.config.secret_variables, inbox.clone())?)
             }
+            (Transport::Gate(gate), _) => Link::Http(HttpLink::new(self.membership.route(gate, agent)?)),
             (Transport::Socket(_), Some(pool)) => {
                 Link::Lines(LineLink::socket(pool.dialer.dial().await?, inbox.clone()))
             }
@@ -87,7 +104,9 @@ impl Upstream {
                 legacy_stream = Some(events);
                 Link::Http(link)
             }
-            (_, pool) => Link::Http(HttpLink::new(pool.expect("every address has its pool"))),
+            (_, pool) => {
+                Link::Http(HttpLink::new(Route::Loopback(pool.expect("every address has its pool"))))
+            }
         };
         Ok(Opened { lane, wire: Arc::new(Wire { link, inbox }), answers, legacy_stream })
     }

@@ -1,18 +1,17 @@
-//! HTTP to a debugger on loopback: Streamable HTTP, and the legacy transport with one stream for all
+//! MCP over HTTP to an upstream: Streamable HTTP, and the legacy transport with one stream for all
 //! answers. Headers are built from nothing, and no client has a say in the URL.
 
 use std::sync::{Arc, OnceLock};
 
 use breakgate_policy::{Json, Profile};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
-use http_body_util::Full;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
-use super::{Failure, inbox::Inbox, loopback::Loopback, token};
+use super::{Failure, inbox::Inbox, loopback::Loopback, route::Route};
 use crate::{
     config::TokenSource,
     protocol::{SESSION_HEADER, VERSION_HEADER},
-    wire::{LARGEST_REPLY, Messages, Outcome, PeerMessage, Pool, Repeatable, Reply, SendError},
+    wire::{LARGEST_REPLY, Messages, Outcome, PeerMessage, Pool, Repeatable, Reply},
 };
 
 /// A message on its way to an upstream.
@@ -32,7 +31,7 @@ impl<'a> Outgoing<'a> {
 
 /// One MCP session over HTTP.
 pub struct HttpLink {
-    pool: Arc<Pool<Loopback>>,
+    route: Route,
     /// The path that a legacy stream named for posting to. Responses then come on that stream.
     pub mailbox: Option<String>,
     pub session_id: OnceLock<HeaderValue>,
@@ -40,8 +39,8 @@ pub struct HttpLink {
 }
 
 impl HttpLink {
-    pub fn new(pool: Arc<Pool<Loopback>>) -> Self {
-        Self { pool, mailbox: None, session_id: OnceLock::new(), version: OnceLock::new() }
+    pub fn new(route: Route) -> Self {
+        Self { route, mailbox: None, session_id: OnceLock::new(), version: OnceLock::new() }
     }
 
     /// Opens the legacy transport, and returns its stream.
@@ -49,7 +48,7 @@ impl HttpLink {
         pool: Arc<Pool<Loopback>>,
         profile: Option<&Profile>,
     ) -> Result<(Self, Messages), Failure> {
-        let mut link = Self::new(pool);
+        let mut link = Self::new(Route::Loopback(pool.clone()));
         let wrong_path = || {
             Failure::Declined(
                 "answers neither Streamable HTTP nor HTTP+SSE there. Check the path in its URL".into(),
@@ -62,7 +61,7 @@ impl HttpLink {
             .map_err(Failure::Lost)?
             .filter(|(kind, _)| kind == "endpoint")
             .ok_or_else(wrong_path)?;
-        let endpoint = &link.pool.dialer.endpoint;
+        let endpoint = &pool.dialer.endpoint;
         let base = url::Url::parse(&format!("http://{}{}", endpoint.authority, endpoint.path_and_query))
             .map_err(|_| wrong_path())?;
         let mailbox = base
@@ -158,19 +157,15 @@ impl HttpLink {
         &self,
         method: Method,
         path: Option<&str>,
-        message: Outgoing<'_>,
+        mut message: Outgoing<'_>,
     ) -> Result<Reply, Failure> {
-        let (repeatable, is_post) = (message.repeatable, method == Method::POST);
-        let reply =
-            self.pool.send(self.request(method, path, message)?, repeatable).await.map_err(|error| {
-                match error {
-                    SendError::NotSent(failure) => {
-                        self.pool.forget_server();
-                        failure
-                    }
-                    SendError::Lost(error) => Failure::Lost(error.to_string()),
-                }
-            })?;
+        let (headers, is_post) = (&mut message.headers, method == Method::POST);
+        headers.reserve(8);
+        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let optional = [(SESSION_HEADER, &self.session_id), (VERSION_HEADER, &self.version)];
+        headers.extend(optional.into_iter().filter_map(|(name, value)| Some((name, value.get()?.clone()))));
+        let reply = self.route.send(method, path.or(self.mailbox.as_deref()), message).await?;
         let has_session = self.session_id.get().is_some() || self.mailbox.is_some();
         match reply.head.status {
             status if status.is_success() => {
@@ -187,8 +182,8 @@ impl HttpLink {
             }
             StatusCode::NOT_FOUND if has_session && is_post => Err(Failure::SessionGone),
             StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED => Ok(reply),
-            StatusCode::UNAUTHORIZED => Err(Failure::Unusable(match self.pool.dialer.endpoint.token {
-                TokenSource::None => {
+            StatusCode::UNAUTHORIZED => Err(Failure::Unusable(match &self.route {
+                Route::Loopback(pool) if pool.dialer.endpoint.token == TokenSource::None => {
                     "it wants a token. Give the gate --upstream-token-file, or token_file in its config"
                         .into()
                 }
@@ -202,44 +197,5 @@ impl HttpLink {
             ))),
             status => Err(Failure::Lost(format!("it answered {status}"))),
         }
-    }
-
-    fn request(
-        &self,
-        method: Method,
-        path: Option<&str>,
-        message: Outgoing<'_>,
-    ) -> Result<Request<Full<Bytes>>, Failure> {
-        let (endpoint, Outgoing { body, mut headers, profile, .. }) = (&self.pool.dialer.endpoint, message);
-        if let Some(limit) =
-            profile.and_then(|profile| profile.max_request_bytes).filter(|limit| body.len() > *limit)
-        {
-            return Err(Failure::Declined(format!(
-                "takes requests of at most {limit} bytes, and this one has {}",
-                body.len()
-            )));
-        }
-        let path = path.or(self.mailbox.as_deref()).unwrap_or(&endpoint.path_and_query);
-        let uri = match profile.and_then(|profile| profile.url_query.as_deref()) {
-            Some(query) if !path.contains(query) => {
-                format!("{path}{}{query}", if path.contains('?') { '&' } else { '?' }).parse()
-            }
-            _ => path.parse(),
-        };
-        let bad_url = || Failure::Unusable("its URL is not valid".into());
-        headers.reserve(8);
-        headers.insert(header::HOST, endpoint.authority.parse().map_err(|_| bad_url())?);
-        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        let optional = [
-            (header::AUTHORIZATION, token::authorization(&endpoint.token)?),
-            (SESSION_HEADER, self.session_id.get().cloned()),
-            (VERSION_HEADER, self.version.get().cloned()),
-        ];
-        headers.extend(optional.into_iter().filter_map(|(name, value)| Some((name, value?))));
-        let mut request = Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (method, uri.map_err(|_| bad_url())?, headers);
-        Ok(request)
     }
 }

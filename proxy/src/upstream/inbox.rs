@@ -86,7 +86,8 @@ pub struct Inbox {
     tools_are_stale: Arc<AtomicBool>,
     /// Takes our answers to the upstream's requests.
     outbox: mpsc::Sender<Bytes>,
-    /// The enrolment that has the session to itself.
+    /// The enrolment that has the session to itself. Empty for a hub's own session, of which agents hear only
+    /// that a list has changed.
     pub owner: OnceLock<String>,
     /// `None` once no response can come any more.
     waiting: Mutex<Option<Waiting>>,
@@ -219,12 +220,8 @@ impl Inbox {
             _ => {}
         }
         let method = Notice::METHODS.into_iter().find(|known| *known == method)?;
-        let notice = Notice {
-            agent: self.owner.get().cloned(),
-            upstream: Some(self.upstream.clone()),
-            method,
-            params,
-        };
+        let agent = self.owner.get().filter(|owner| !(owner.is_empty() && method.ends_with("/list_changed")));
+        let notice = Notice { agent: agent.cloned(), upstream: Some(self.upstream.clone()), method, params };
         self.notices.send(notice).ok().map(drop)
     }
 }

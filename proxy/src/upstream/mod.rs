@@ -7,10 +7,11 @@ mod http;
 mod inbox;
 mod lines;
 mod loopback;
+mod route;
 mod session;
 mod set_up;
 mod tenancy;
-mod token;
+
 mod view;
 
 use std::{
@@ -63,6 +64,7 @@ pub struct Surroundings {
 pub struct Upstream {
     around: Arc<Surroundings>,
     pool: Option<Arc<Pool<Loopback>>>,
+    membership: route::Membership,
     view: ArcSwap<View>,
     tools_are_stale: Arc<AtomicBool>,
     /// A list that was given up on is still under way.
@@ -80,12 +82,13 @@ impl Upstream {
             Transport::Http(endpoint) | Transport::Socket(endpoint) => {
                 Some(Loopback::pool(endpoint.clone(), around.own_listener))
             }
-            Transport::Child(_) => None,
+            Transport::Child(_) | Transport::Gate(_) => None,
         };
         Ok(Arc::new(Self {
             view: ArcSwap::from_pointee(View::new(config, None, &around.store)?),
             around,
             pool,
+            membership: Default::default(),
             is_lagging: false.into(),
             tools_are_stale: Arc::default(),
             sessions: Default::default(),
@@ -130,7 +133,7 @@ impl Upstream {
                 Loopback::pool(worker, self.around.own_listener)
             }
         };
-        http::HttpLink::new(pool).download(path).await
+        http::HttpLink::new(route::Route::Loopback(pool)).download(path).await
     }
 
     /// Applies a new config for the same endpoint, or pins that the operator has changed.
@@ -146,6 +149,9 @@ impl Upstream {
 
     /// Asks for the tool list again.
     pub async fn refresh(&self, tenant: Option<&Tenant>) -> Result<(), Failure> {
+        // A hub opens an agent's session with a gate only for a call, since it may have a hundred gates.
+        let tenant =
+            tenant.filter(|_| !self.view.load().config.is_gate() || self.lane(tenant) == Lane::Modern);
         // There is one list for all, so it always comes by the same lane.
         let lister = tenant.filter(|_| self.lane(tenant) == Lane::Usual);
         let listed = async {
@@ -171,7 +177,7 @@ impl Upstream {
     }
 
     async fn list_tools(&self, session: &Session) -> Result<(), Failure> {
-        let query = |view: &View| view.profile().and_then(|profile| profile.url_query.clone());
+        let query = |view: &View| view.quirks().and_then(|profile| profile.url_query.clone());
         // Twice at most: a profile that is found from the first list can change what the URL asks for.
         for _ in 0..2 {
             let before = self.view();
@@ -185,7 +191,7 @@ impl Upstream {
             {
                 break;
             }
-            let listing = Listing::parse(session, self.in_modern_lane.clone(), pages)?;
+            let listing = Listing::parse(session, self.in_modern_lane.clone(), pages, &before)?;
             // Before anything is pinned: what has a debugger's name and port need not be one.
             if let (Some(expected), ProfileChoice::Detect(profiles)) =
                 (before.config.expected_profile, &before.config.profile)

@@ -1,6 +1,7 @@
 //! One MCP session with an upstream.
 
 use std::{
+    borrow::Cow,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -21,13 +22,14 @@ use super::{
 };
 use crate::{
     audit::Recorded,
-    protocol::{Level, Revision, mirror::Marked},
-    wire::{self, Outcome},
+    protocol::{INSTANCE_ARGUMENT, Level, OUTPUT_TOOL, Revision, mirror::Marked},
+    wire::Outcome,
 };
 
 const MOST_PAGES: usize = 1000;
 /// Past this many resources or tasks, the one that was asked for longest ago is no longer watched.
 const MOST_WATCHED: usize = 4096;
+const LARGEST_LIST: usize = 8 << 20;
 const REOPENING_PAUSE: Duration = Duration::from_secs(1);
 
 /// The requests that run no tool. There is no other way to an upstream than these and [`Session::call`].
@@ -180,12 +182,30 @@ impl Session {
     pub async fn call(&self, recorded: &Recorded, view: &View, extras: &Extras) -> Result<Outcome, Failure> {
         let call = recorded.permit().call();
         let marked = view.tool(call.name()).map_or(&[][..], |tool| &tool.marked);
+        let mut arguments = Cow::Borrowed(call.arguments());
+        extras
+            .instance
+            .iter()
+            .for_each(|name| arguments.to_mut().set(INSTANCE_ARGUMENT, name.as_str().into()));
         self.exchange(
             "tools/call",
-            &[("name", &call.name().into()), ("arguments", call.arguments())],
+            &[("name", &call.name().into()), ("arguments", &arguments)],
             extras,
             marked,
-            view.profile(),
+            view.quirks(),
+        )
+        .await
+    }
+
+    /// Calls another gate's own tool for large outputs, which reaches no debugger's tool.
+    pub async fn read_output(&self, id: &str, offset: u64) -> Result<Outcome, Failure> {
+        let arguments = Json::object([("output_id", id.into()), ("offset", offset.into())]);
+        self.exchange(
+            "tools/call",
+            &[("name", &OUTPUT_TOOL.into()), ("arguments", &arguments)],
+            &Extras::default(),
+            &[],
+            None,
         )
         .await
     }
@@ -200,19 +220,19 @@ impl Session {
         if query == Query::Subscribe && self.server.is_modern() {
             let uri = params.get("uri").and_then(Json::as_str).unwrap_or_default();
             if add_watched(&mut self.listening.lock().uris, uri) {
-                self.subscribe_anew(view.profile()).await;
+                self.subscribe_anew(view.quirks()).await;
             }
             return Ok(Ok("{}".into()));
         }
         let params: Vec<_> = params.members().iter().map(|(name, value)| (name.as_str(), value)).collect();
-        self.exchange(query.method(), &params, extras, &[], view.profile()).await
+        self.exchange(query.method(), &params, extras, &[], view.quirks()).await
     }
 
     /// Has a modern upstream tell of these tasks' changes.
     pub async fn watch_tasks(&self, ids: &[&str], view: &View) {
         let added = ids.iter().filter(|id| add_watched(&mut self.listening.lock().tasks, id)).count();
         if added > 0 && self.server.is_modern() {
-            self.subscribe_anew(view.profile()).await;
+            self.subscribe_anew(view.quirks()).await;
         }
     }
 
@@ -221,9 +241,16 @@ impl Session {
         let mut pages = Vec::new();
         // ida-pro-mcp refuses a `cursor` key, even a null one.
         let mut params = Json::object([]);
-        while pages.len() < MOST_PAGES && pages.iter().map(Bytes::len).sum::<usize>() < wire::LARGEST_REPLY {
+        while pages.len() < MOST_PAGES {
             let refused = |error| Failure::Declined(format!("refused {}: {error}", query.method()));
             let page = self.query(query, &params, view, &Extras::default()).await?.map_err(refused)?;
+            if page.len() + pages.iter().map(Bytes::len).sum::<usize>() > LARGEST_LIST {
+                return Err(Failure::Declined(format!(
+                    "has over {} MiB in its {}",
+                    LARGEST_LIST >> 20,
+                    query.method()
+                )));
+            }
             let may_go_on = memchr::memmem::find(&page, b"\"nextCursor\"").is_some();
             let cursor = if may_go_on { tree(&page)?.take("nextCursor") } else { None };
             pages.push(page);
@@ -272,10 +299,13 @@ impl Session {
                 http.stream(path.as_deref(), profile.as_deref().filter(|_| path.is_none())).await
             {
                 opened.take();
+                let not_before = tokio::time::Instant::now() + REOPENING_PAUSE;
                 while let Ok(Some(message)) = messages.next().await {
                     wire.inbox.receive(message, None);
+                    // Listeners get their turn, so that a burst from one upstream does not crowd out another's notices.
+                    tokio::task::yield_now().await;
                 }
-                tokio::time::sleep(REOPENING_PAUSE).await;
+                tokio::time::sleep_until(not_before).await;
             }
             // It had a stream and has none now, so it has restarted or gone.
             if opened.is_none() {

@@ -35,7 +35,7 @@ impl Upstream {
         if turn.0.is_none() {
             drop(session.setting_up.lock().await);
             let answer = self.noting(session.call(recorded, view, extras).await);
-            if recorded.permit().class() == Class::Host {
+            if recorded.permit().class() == Class::Host && !view.config.is_gate() {
                 self.recheck_tools(session.clone());
             }
             return answer;
@@ -106,7 +106,7 @@ impl Upstream {
 }
 
 fn steps_after<'a>(view: &'a View, called: &'a str) -> impl Iterator<Item = &'a SetUp> {
-    let steps = view.profile().into_iter().flat_map(|profile| &profile.set_up);
+    let steps = view.quirks().into_iter().flat_map(|profile| &profile.set_up);
     steps.filter(move |step| step.after.iter().any(|tool| tool == called))
 }
 

@@ -5,9 +5,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::{Failure, OPENING_TIME, Session, Upstream};
-use crate::{store::Agent, text::printable};
+use crate::{config::Transport, store::Agent, text::printable};
 
 const MOST_CHILDREN: usize = 32;
+/// Agents can make delegates at will, so some children are kept for those that the operator has let in.
+const KEPT_FROM_DELEGATES: usize = 8;
 
 /// An agent, and the era of the client that it uses.
 #[derive(Clone)]
@@ -42,7 +44,7 @@ impl Upstream {
     pub async fn session(&self, tenant: Option<&Tenant>) -> Result<Arc<Session>, Failure> {
         let (lane, agent) = (self.lane(tenant), tenant.map(|tenant| &*tenant.agent));
         let Sessions { common, private } = &self.sessions[lane as usize];
-        let own = || private.lock().get(&agent?.id).filter(|session| session.is_alive()).cloned();
+        let own = || private.lock().get(&agent?.session_owner).filter(|session| session.is_alive()).cloned();
         let shared = || {
             common.try_lock().ok()?.clone().filter(|session| session.is_alive() && self.is_shared(session))
         };
@@ -54,14 +56,17 @@ impl Upstream {
             if let Some(session) = own() {
                 return Ok(session);
             }
-            let session = match common.take().filter(|session| session.is_alive()) {
+            self.check_room(agent)?;
+            // A session with a gate is opened in one agent's name, and can't be handed over.
+            let spare = if self.view().config.is_gate() && agent.is_some() { None } else { common.take() };
+            let session = match spare.filter(|session| session.is_alive()) {
                 Some(session) => session,
-                None => self.open(lane).await?,
+                None => self.open(lane, agent).await?,
             };
             match agent.filter(|_| !self.is_shared(&session)) {
                 Some(agent) => {
-                    session.give_to(&agent.id);
-                    private.lock().insert(agent.id.clone(), session.clone());
+                    session.give_to(&agent.session_owner);
+                    private.lock().insert(agent.session_owner.clone(), session.clone());
                 }
                 None => *common = Some(session.clone()),
             }
@@ -73,28 +78,43 @@ impl Upstream {
     }
 
     fn is_shared(&self, session: &Session) -> bool {
-        self.view.load().config.endpoint.shared || !session.can_be_private()
+        let config = &self.view.load().config;
+        config.endpoint.shared || !(session.can_be_private() || config.is_gate())
     }
 
-    async fn open(&self, lane: Lane) -> Result<Arc<Session>, Failure> {
-        let view = self.view();
+    fn has_children(&self) -> bool {
+        matches!(self.view.load().config.endpoint.transport, Transport::Child(_))
+    }
+
+    fn check_room(&self, agent: Option<&Agent>) -> Result<(), Failure> {
         let in_use: usize = self.sessions.iter().map(|sessions| sessions.private.lock().len()).sum();
-        if self.pool.is_none() && in_use >= MOST_CHILDREN {
+        let is_delegate = agent.is_some_and(|agent| agent.session_name().contains('/'));
+        if self.has_children() && in_use + if is_delegate { KEPT_FROM_DELEGATES } else { 0 } >= MOST_CHILDREN
+        {
             return Err(Failure::Declined(format!(
-                "has {MOST_CHILDREN} processes already, one for each agent. Revoke some agents, or set `shared = true`"
+                "has {in_use} processes already, one for each agent. Revoke some agents, or set `shared = true`"
             )));
         }
+        Ok(())
+    }
+
+    async fn open(&self, lane: Lane, agent: Option<&Agent>) -> Result<Arc<Session>, Failure> {
+        let view = self.view();
+        let is_hubs_own = view.config.is_gate() && agent.is_none();
         let start = async {
-            let session = self.shake_hands(&view, lane).await?;
+            let session = self.shake_hands(&view, lane, agent).await?;
+            if is_hubs_own {
+                session.give_to("");
+            }
             match lane {
                 Lane::Usual => self.list_tools(&session).await?,
                 Lane::Modern => self.in_modern_lane.store(Some(session.server.clone())),
             }
             if self.around.audit.is_some() {
-                session.start_listening(self.view().profile()).await;
+                session.start_listening(self.view().quirks()).await;
             }
             // Without sessions, both lanes lead to one debugger, which has had these calls.
-            if lane == Lane::Usual || session.can_be_private() {
+            if !is_hubs_own && (lane == Lane::Usual || session.can_be_private()) {
                 self.run_on_start(&session).await?;
             }
             Ok(Arc::new(session))
@@ -120,14 +140,23 @@ impl Upstream {
             sessions.private.lock().retain(|agent, session| is_enrolled(agent) && session.is_alive());
         }
         self.pool.iter().for_each(|pool| pool.close_idle());
-        // Starting a process costs more than knocking at a port.
-        let pause = Duration::from_secs(if self.pool.is_some() { 1 } else { 30 });
-        let is_due = self.outage.lock().as_ref().is_some_and(|(_, since)| since.elapsed() >= pause);
+        self.membership.close_idle();
+        // Starting a process costs more than knocking at a port, and a gate records each knock that it refuses.
+        let pause = |failure: &Failure| match failure {
+            _ if self.has_children() => 30,
+            Failure::Unusable(_) if self.pool.is_none() => 30,
+            _ => 1,
+        };
+        let is_due = self
+            .outage
+            .lock()
+            .as_ref()
+            .is_some_and(|(failure, since)| since.elapsed() >= Duration::from_secs(pause(failure)));
         let is_new = self.view.load().listing.is_none() && self.outage().is_none();
         if let Ok(mut common) = self.sessions[Lane::Usual as usize].common.try_lock()
             && (is_due
                 || is_new
-                || (self.pool.is_some() && common.as_ref().is_some_and(|session| !session.is_alive())))
+                || (!self.has_children() && common.as_ref().is_some_and(|session| !session.is_alive())))
         {
             *common = None;
             let upstream = self.clone();
@@ -141,6 +170,6 @@ impl Upstream {
             private.lock().clear();
             let _ = common.try_lock().map(|mut common| common.take());
         }
-        self.pool.is_none()
+        self.has_children()
     }
 }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     config::{Config, ProfileChoice, Transport, UpstreamConfig},
-    protocol::{Asks, mirror::Marked},
+    protocol::{Asks, INSTANCE_ARGUMENT, mirror::Marked},
     secret::sha256,
     store::{Pin, Store},
 };
@@ -47,16 +47,26 @@ impl Listing {
         session: &Session,
         in_modern_lane: Arc<ArcSwapOption<ServerInfo>>,
         pages: Vec<Bytes>,
+        view: &View,
     ) -> Result<Self, Failure> {
         let mut tools = IndexMap::new();
         for page in &pages {
             let Some(Json::Array(definitions)) = tree(page)?.take("tools") else {
                 return Err(Failure::Declined("sent a tool list without `tools`".into()));
             };
-            for definition in definitions {
+            for mut definition in definitions {
                 let Some(name) = definition.get("name").and_then(Json::as_str).map(String::from) else {
                     continue;
                 };
+                if view.config.is_gate() {
+                    // A VM gets no name that the profile lacks, so it can't take one that another's tool will need.
+                    if !view.profile().is_some_and(|profile| profile.knows(&name)) {
+                        continue;
+                    }
+                    let properties =
+                        definition.get_mut("inputSchema").and_then(|schema| schema.get_mut("properties"));
+                    properties.and_then(|properties| properties.take(INSTANCE_ARGUMENT));
+                }
                 let Some(marked) = Marked::in_tool(&definition) else { continue };
                 let mut tool = Tool {
                     serialised: definition.to_vec(),
@@ -87,6 +97,13 @@ impl Tool {
     /// The form that is pinned, in which the order of keys makes no difference.
     pub fn canonical(&self) -> String {
         let mut definition = self.definition.clone();
+        // A gate that has several instances open adds this to a tool without arguments.
+        if let Some(schema) = definition
+            .get_mut("inputSchema")
+            .filter(|schema| schema.get("properties") == Some(&Json::object([])))
+        {
+            schema.take("properties");
+        }
         definition.sort_keys();
         definition.to_string()
     }
@@ -104,6 +121,7 @@ pub struct View {
 }
 
 pub struct PinState {
+    /// Among all upstreams' tools.
     pub seen_order: i64,
     pub digest: [u8; 32],
     has_changed: bool,
@@ -195,6 +213,11 @@ impl View {
         self.classifier.profile.as_ref()
     }
 
+    /// The profile, for how its debugger is spoken to and set up. Behind another gate, that gate sees to this.
+    pub fn quirks(&self) -> Option<&Arc<Profile>> {
+        self.profile().filter(|_| !self.config.is_gate())
+    }
+
     pub fn tools(&self) -> impl Iterator<Item = (&str, &Tool)> {
         self.listing.iter().flat_map(|listing| &listing.tools).map(|(name, tool)| (name.as_str(), tool))
     }
@@ -218,9 +241,9 @@ impl View {
         self.pins.get(tool)
     }
 
-    /// Each tool that it has ever listed, and when, among all upstreams' tools.
-    pub fn pinned_tools(&self) -> impl Iterator<Item = (&str, i64)> {
-        self.pins.iter().map(|(tool, pin)| (tool.as_str(), pin.seen_order))
+    /// Each tool that it has ever listed, with its pin.
+    pub fn pinned_tools(&self) -> impl Iterator<Item = (&str, &PinState)> {
+        self.pins.iter().map(|(tool, pin)| (tool.as_str(), pin))
     }
 
     /// Whether the tool's definition differs from its pin.
@@ -293,7 +316,7 @@ impl View {
         let (all, hidden, changed) =
             (count(&|_| true), count(&|tool| !self.shows(role, tool)), count(&|tool| self.has_changed(tool)));
         let mut summary = format!("{profile}, {all} tools, {hidden} hidden from the role {}", role.name);
-        if self.profile().is_some_and(|profile| profile.needs_target) && self.config.on_start.is_empty() {
+        if self.quirks().is_some_and(|profile| profile.needs_target) && self.config.on_start.is_empty() {
             summary += ". Loading a program is a `host` call: put it in `on_start`, or allow it in a role";
         }
         if changed > 0 {
@@ -326,12 +349,12 @@ fn profile_setting(config: &UpstreamConfig) -> String {
 fn paths(config: &UpstreamConfig, profile: Option<&Profile>) -> Paths {
     let platform =
         config.platform.or(profile.and_then(|profile| profile.platform)).unwrap_or(Platform::LOCAL);
-    if platform != Platform::LOCAL {
+    if platform != Platform::LOCAL || config.is_gate() {
         return Paths::lexical(platform);
     }
     let working_dir = match &config.endpoint.transport {
         Transport::Child(child) => child.working_dir.to_str().map(String::from),
-        Transport::Http(_) | Transport::Socket(_) => None,
+        Transport::Http(_) | Transport::Socket(_) | Transport::Gate(_) => None,
     };
     Paths {
         platform,

@@ -41,6 +41,7 @@ pub trait Dial {
 pub struct Pool<D> {
     pub dialer: D,
     idle: Arc<Idle>,
+    known_to_keep_alive: bool,
     keeps_alive: AtomicBool,
 }
 
@@ -59,7 +60,7 @@ pub enum SendError<E> {
 
 impl<D: Dial> Pool<D> {
     pub fn new(dialer: D, known_to_keep_alive: bool) -> Self {
-        Self { dialer, idle: Arc::default(), keeps_alive: known_to_keep_alive.into() }
+        Self { dialer, idle: Arc::default(), known_to_keep_alive, keeps_alive: false.into() }
     }
 
     pub async fn send(
@@ -67,7 +68,8 @@ impl<D: Dial> Pool<D> {
         mut request: Request<Full<Bytes>>,
         repeatable: Repeatable,
     ) -> Result<Reply, SendError<D::Error>> {
-        let may_reuse = repeatable == Repeatable::Yes || self.keeps_alive.load(Relaxed);
+        let may_reuse =
+            repeatable == Repeatable::Yes || self.known_to_keep_alive || self.keeps_alive.load(Relaxed);
         while may_reuse && let Some(mut connection) = self.take_idle() {
             if connection.ready().await.is_err() {
                 continue;

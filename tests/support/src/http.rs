@@ -63,6 +63,11 @@ impl Answer {
         message["result"].clone()
     }
 
+    #[track_caller]
+    pub fn access_token(&self) -> String {
+        self.json()["access_token"].as_str().unwrap_or_else(|| panic!("{self:?}")).to_owned()
+    }
+
     /// The text of a call that succeeded.
     #[track_caller]
     pub fn text(&self) -> String {
@@ -202,4 +207,13 @@ pub fn modern(agent: &Mcp, method: &str, mut params: Value, capabilities: Value)
     let post = agent.post(request(method, params).to_string());
     let post = post.header("mcp-protocol-version", "2026-07-28").header("mcp-method", method);
     name.into_iter().fold(post, |post, name| post.header("mcp-name", name))
+}
+
+/// The client, with the certificate and the key in this PEM text.
+pub fn showing(client: ClientBuilder, pem: &str) -> ClientBuilder {
+    client.identity(reqwest::Identity::from_pem(pem.as_bytes()).unwrap())
+}
+
+pub fn url_with(base: &str, query: &[(&str, &str)]) -> String {
+    reqwest::Url::parse_with_params(base, query).unwrap().into()
 }

@@ -41,6 +41,10 @@ impl Key {
         json!({"crv": "P-256", "kty": "EC", "x": base64(&point[1..33]), "y": base64(&point[33..])})
     }
 
+    pub fn thumbprint(&self) -> String {
+        hash(&self.jwk().to_string())
+    }
+
     pub fn sign(&self, jwt: &Jwt) -> String {
         let signed = format!("{}.{}", base64(jwt.header.to_string()), base64(jwt.claims.to_string()));
         format!("{signed}.{}", base64(self.0.sign(&SystemRandom::new(), signed.as_bytes()).unwrap()))
@@ -56,6 +60,7 @@ impl Key {
     }
 }
 
+#[derive(Clone)]
 pub struct Jwt {
     pub header: Value,
     pub claims: Value,
@@ -96,6 +101,26 @@ pub fn register(gate: &Gate, code: &str, metadata: &Value) -> Answer {
 pub fn fresh_nonce(gate: &Gate) -> String {
     let form = [("grant_type", "none")];
     Answer::of(gate.client.post(format!("{}/token", gate.url)).form(&form)).header("dpop-nonce").to_owned()
+}
+
+/// A request to `/token`, with a proof if there is a key.
+pub fn grant(gate: &Gate, key: Option<&Key>, fields: &[(&str, &str)]) -> Answer {
+    let (url, mut form) =
+        (format!("{}/token", gate.url), std::collections::BTreeMap::from_iter(fields.iter().copied()));
+    form.retain(|_, value| !value.is_empty());
+    let proof = key.map(|key| key.sign(&key.proof(&url, &fresh_nonce(gate))));
+    Answer::of(
+        proof
+            .into_iter()
+            .fold(gate.client.post(&url).form(&form), |request, proof| request.header("dpop", proof)),
+    )
+}
+
+/// An MCP request with a token that is bound to this key.
+pub fn send_bound(gate: &Gate, key: &Key, token: &str, message: &Value) -> Answer {
+    let agent = Mcp::new(gate.client.clone(), format!("{}/mcp", gate.url), format!("DPoP {token}"));
+    let proof = key.proof(&agent.url, &fresh_nonce(gate)).with("ath", hash(token));
+    Answer::of(agent.post(message.to_string()).header("dpop", key.sign(&proof)))
 }
 
 pub struct KeyedAgent {

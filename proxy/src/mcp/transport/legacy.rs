@@ -5,8 +5,9 @@ use axum::{
     extract::{Request, State},
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::StatusCode;
+use http::{StatusCode, request::Parts};
 use tokio::sync::mpsc;
 
 use super::{Rejection, admit, body, receive, reject, underway::Underway};
@@ -23,7 +24,7 @@ pub async fn open(
     Extension(arrival): Extension<Arrival>,
     request: Request,
 ) -> Response {
-    admit(gate, arrival, None, request, async |visit, _| Ok(start_session(visit))).await
+    admit(gate, arrival, None, request, async |visit, _, _| Ok(start_session(visit))).await
 }
 
 pub async fn post(
@@ -57,8 +58,7 @@ fn start_session(mut visit: Visit) -> Response {
     body::event_stream(stream::iter([endpoint]).chain(messages))
 }
 
-async fn deliver(mut visit: Visit, request: Request) -> Result<Response, Rejection> {
-    let (head, body) = request.into_parts();
+async fn deliver(mut visit: Visit, head: Parts, body: Bytes) -> Result<Response, Rejection> {
     visit.session =
         head.uri.query().and_then(|query| query.strip_prefix("session=")).unwrap_or_default().to_owned();
     let (mailbox, client) = visit
@@ -70,7 +70,7 @@ async fn deliver(mut visit: Visit, request: Request) -> Result<Response, Rejecti
         .filter(|mailbox| !mailbox.is_closed())
         .ok_or_else(|| reject(StatusCode::NOT_FOUND, "there is no such session; open /sse again"))?;
     visit.client = client.unwrap_or(visit.client);
-    let request = match receive(&visit, &head.headers, body, false).await {
+    let request = match receive(&visit, &head.headers, &body, false) {
         // Its client looks for the answer on the stream.
         Err(Rejection(StatusCode::OK, unknown)) => {
             let _ = mailbox.try_send(wire::response(&unknown.id, &Err(unknown.error)));

@@ -10,7 +10,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use breakgate_policy::Json;
-use http::{HeaderMap, HeaderValue, StatusCode, header};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, StatusCode, header, request::Parts};
 
 use super::{
     Visit,
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     audit::Event,
     gate::GateRef,
-    identity::{NONCE_HEADER, Scheme, credentials},
+    identity::{NONCE_HEADER, Rejected, Scheme, credentials},
     listener::{Arrival, read_body},
     wire::{self, RpcError, code},
 };
@@ -45,52 +46,58 @@ async fn admit(
     arrival: Arrival,
     name: Option<&str>,
     request: Request,
-    serve: impl AsyncFnOnce(Visit, Request) -> Result<Response, Rejection>,
+    serve: impl AsyncFnOnce(Visit, Parts, Bytes) -> Result<Response, Rejection>,
 ) -> Response {
     let used_dpop = matches!(credentials(request.headers()), Ok((Scheme::Dpop, _)));
     let nonce = used_dpop.then(|| gate.identity.nonces.header_value());
-    let mut response = match gate.identity.authenticate(&request, &arrival.url, name, &gate.urls) {
-        Ok(caller) => {
-            let agent = caller.agent.clone();
-            let visit = Visit::new(gate.clone(), caller, name);
-            // The same for a name that the agent is kept from as for one that there is not.
-            let served = match name.is_some() && visit.catalog().families.is_empty() {
-                true => Err(reject(
-                    StatusCode::NOT_FOUND,
-                    "no debugger of that name is open to this agent; the URL for all is /mcp",
-                )),
-                false => serve(visit, request).await,
-            };
-            served.unwrap_or_else(|Rejection(status, malformed)| {
-                gate.audit.malformed(&agent, &malformed.error.message);
-                (status, body::json(wire::response(&malformed.id, &Err(malformed.error)))).into_response()
-            })
-        }
-        Err(rejected) => {
-            gate.audit.rejected(Event::Request, &rejected, arrival.peer);
-            rejected.refusal.at_resource(&arrival.url, request.uri().path(), used_dpop)
-        }
+    let caller = gate.identity.authenticate(&request, &arrival, name, &gate.urls);
+    let (head, body) = request.into_parts();
+    let refuse = |rejected: Rejected| {
+        gate.audit.rejected(Event::Request, &rejected, arrival.peer);
+        rejected.refusal.at_resource(&arrival.url, head.uri.path(), used_dpop)
+    };
+    let mut response = match caller {
+        Ok(caller) => match read_body(body, LARGEST_MESSAGE).await {
+            Ok(body) if let Err(refusal) = caller.body.check(&body) => {
+                refuse(Rejected { refusal, agent: Some(caller.agent) })
+            }
+            body => {
+                let (agent, visit) = (caller.agent.clone(), Visit::new(gate.clone(), caller, name));
+                let served = match body {
+                    // The same for a name that the agent is kept from as for one that there is not.
+                    _ if name.is_some_and(|name| !visit.reaches(name)) => Err(reject(
+                        StatusCode::NOT_FOUND,
+                        "no debugger of that name is open to this agent; the URL for all is /mcp",
+                    )),
+                    Ok(body) => serve(visit, head, body).await,
+                    Err(status @ StatusCode::PAYLOAD_TOO_LARGE) => {
+                        Err(reject(status, format!("a message can be {} MiB at most", LARGEST_MESSAGE >> 20)))
+                    }
+                    Err(status) => Err(reject(status, "the body did not arrive whole")),
+                };
+                served.unwrap_or_else(|Rejection(status, malformed)| {
+                    gate.audit.malformed(&agent, &malformed.error.message);
+                    (status, body::json(wire::response(&malformed.id, &Err(malformed.error)))).into_response()
+                })
+            }
+        },
+        Err(rejected) => refuse(rejected),
     };
     response.headers_mut().extend(nonce.map(|nonce| (NONCE_HEADER, nonce)));
     response
 }
 
 /// Reads a posted message. What is no request is dealt with here, and gives `None`.
-async fn receive(
+fn receive(
     visit: &Visit,
     headers: &HeaderMap,
-    body: axum::body::Body,
+    body: &[u8],
     claims_modern: bool,
 ) -> Result<Option<message::Request>, Rejection> {
     check_body_headers(headers)?;
-    let body = read_body(body, LARGEST_MESSAGE).await.map_err(|status| match status {
-        StatusCode::PAYLOAD_TOO_LARGE => {
-            reject(status, format!("a message can be {} MiB at most", LARGEST_MESSAGE >> 20))
-        }
-        _ => reject(status, "the body did not arrive whole"),
-    })?;
+
     let message = message::parse(
-        &body,
+        body,
         &Envelope { claims_modern, check_mirrored: &|mirrored| mirrored.check(headers) },
     );
     let message = message.map_err(|malformed| {

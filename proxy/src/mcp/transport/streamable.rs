@@ -6,8 +6,9 @@ use axum::{
     extract::Request,
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts};
 use tokio_util::sync::CancellationToken;
 
 use super::{Rejection, admit, body, receive, reject, underway::Underway};
@@ -38,8 +39,7 @@ pub async fn endpoint(gate: GateRef, arrival: Arrival, request: Request) -> Resp
     admit(gate, arrival, name.as_deref(), request, serve).await
 }
 
-async fn serve(mut visit: Visit, request: Request) -> Result<Response, Rejection> {
-    let (head, body) = request.into_parts();
+async fn serve(mut visit: Visit, head: Parts, body: Bytes) -> Result<Response, Rejection> {
     let named = head
         .headers
         .get(VERSION_HEADER)
@@ -52,7 +52,7 @@ async fn serve(mut visit: Visit, request: Request) -> Result<Response, Rejection
             .ok_or_else(|| reject(StatusCode::NOT_FOUND, "there is no such session; initialize again"))?;
     }
     match head.method {
-        Method::POST => match receive(&visit, &head.headers, body, claims_modern).await? {
+        Method::POST => match receive(&visit, &head.headers, &body, claims_modern)? {
             Some(request) => Ok(respond(visit, request, head.headers).await),
             None => Ok(StatusCode::ACCEPTED.into_response()),
         },
