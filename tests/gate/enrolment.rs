@@ -1,6 +1,6 @@
 //! Invites, and the state that they leave.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use breakgate_test_support::{keyed::*, *};
 
@@ -61,11 +61,6 @@ fn an_invite_names_a_mistake_and_says_who_can_reach_the_link() {
     home.run(&["invite", "../alice"]).fails_with("letters, digits");
     home.run(&["invite", "alice", "--for", "soon"]).fails_with("90s, 15m");
     assert_has(home.run(&["invite", "alice"]).stderr, "Only this machine can reach https://127.0.0.1:8443");
-}
-
-fn files_under(folder: &Path) -> Vec<std::path::PathBuf> {
-    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
 #[test]

@@ -118,7 +118,8 @@ pub type Handler = Arc<dyn Fn(&Request, &mut Peer) -> bool + Send + Sync>;
 struct Shared {
     handlers: Mutex<Vec<Handler>>,
     requests: Mutex<Vec<Request>>,
-    sockets: Mutex<Vec<TcpStream>>,
+    /// One for each connection there has been, and `None` once that has ended.
+    sockets: Mutex<Vec<Option<TcpStream>>>,
     stopped: AtomicBool,
     tls: Option<Arc<rustls::ServerConfig>>,
 }
@@ -215,6 +216,11 @@ impl Double {
         self.shared.requests.lock().unwrap().clone()
     }
 
+    /// The same, and forgets them, so that a long run does not fill the memory.
+    pub fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.shared.requests.lock().unwrap())
+    }
+
     pub fn requests_of(&self, method: &str) -> Vec<Request> {
         self.requests().into_iter().filter(|request| request.method() == method).collect()
     }
@@ -240,9 +246,13 @@ impl Double {
         shared.stopped.store(false, SeqCst);
         self.acceptor = Some(thread::spawn(move || {
             for socket in listener.incoming().flatten().take_while(|_| !shared.stopped.load(SeqCst)) {
-                shared.sockets.lock().unwrap().push(socket.try_clone().unwrap());
-                let shared = shared.clone();
-                thread::spawn(move || shared.serve(socket));
+                let mut sockets = shared.sockets.lock().unwrap();
+                let (shared, place) = (shared.clone(), sockets.len());
+                sockets.push(Some(socket.try_clone().unwrap()));
+                thread::spawn(move || {
+                    shared.serve(socket);
+                    shared.sockets.lock().unwrap()[place] = None;
+                });
             }
         }));
     }
@@ -256,7 +266,8 @@ impl Double {
             .sockets
             .lock()
             .unwrap()
-            .drain(..)
+            .iter_mut()
+            .filter_map(Option::take)
             .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 }

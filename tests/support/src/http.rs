@@ -160,6 +160,21 @@ impl Mcp {
         answer.result()
     }
 
+    /// The same client, at another path of the gate.
+    pub fn at(&self, path: &str) -> Self {
+        let origin = reqwest::Url::parse(&self.url).unwrap().origin().ascii_serialization();
+        Self { url: origin + path, ..self.clone() }
+    }
+
+    /// Opens the transport of 2024. Returns the client that posts, and the stream with the answers.
+    #[track_caller]
+    pub fn over_sse(&self) -> (Self, Events) {
+        let mut events = self.at("/sse").listen();
+        let path = std::iter::from_fn(|| events.next_line())
+            .find_map(|line| line.strip_prefix("data: ").map(String::from));
+        (self.at(&path.unwrap()), events)
+    }
+
     #[track_caller]
     pub fn listen(&self) -> Events {
         Events::of(self.bare(Method::GET).header("accept", "text/event-stream"))

@@ -113,17 +113,21 @@ impl KeyedAgent {
         let answer =
             register(gate, &gate.text(&["invite", name, "--role", role], "code"), &key.registration());
         assert_eq!(answer.status, 201, "{answer:?}");
-        let client_id = answer.json()["client_id"].as_str().unwrap().to_owned();
-        let mut agent = Self {
-            key,
-            client_id,
-            issuer: gate.url.clone(),
-            nonce: String::new(),
-            token: String::new(),
-            client: gate.client.clone(),
-        };
+        let mut agent = Self::registered(gate, key, answer.json()["client_id"].as_str().unwrap());
         agent.renew(gate);
         agent
+    }
+
+    /// One that has no token yet.
+    pub fn registered(gate: &Gate, key: Key, client_id: &str) -> Self {
+        Self {
+            key,
+            client_id: client_id.to_owned(),
+            issuer: gate.url.clone(),
+            nonce: fresh_nonce(gate),
+            token: String::new(),
+            client: gate.client.clone(),
+        }
     }
 
     #[track_caller]

@@ -69,6 +69,16 @@ pub fn repo(path: &str) -> std::path::PathBuf {
     std::path::absolute(env!("CARGO_MANIFEST_DIR")).unwrap().ancestors().nth(2).unwrap().join(path)
 }
 
+pub fn files_under(folder: &std::path::Path) -> Vec<std::path::PathBuf> {
+    let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+/// How much a long test is to do. `tests/stress` sets the full sizes.
+pub fn size_from(variable: &str, short_form: usize) -> usize {
+    std::env::var(variable).map_or(short_form, |size| size.parse().unwrap())
+}
+
 /// A string as TOML.
 pub fn quoted(text: impl AsRef<std::ffi::OsStr>) -> String {
     Value::from(text.as_ref().to_str().unwrap()).to_string()

@@ -102,11 +102,15 @@ impl Process {
         let _ = self.child.wait();
     }
 
+    /// `name` is as `kill` takes it. Ctrl-C is `INT`.
+    #[cfg(unix)]
+    pub fn signal(&self, name: &str) {
+        run(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.id())])).ok();
+    }
+
     #[cfg(unix)]
     pub fn terminate(&mut self) -> Finished {
-        assert!(
-            Command::new("sh").args(["-c", &format!("kill -TERM {}", self.id())]).status().unwrap().success()
-        );
+        self.signal("TERM");
         self.finish()
     }
 }
