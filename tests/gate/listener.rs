@@ -4,20 +4,6 @@ use std::io::{Read, Write};
 
 use breakgate_test_support::*;
 
-const ROUTES: [&str; 11] = [
-    "/authorize",
-    "/revoke",
-    "/mcp",
-    "/token",
-    "/register",
-    "/join",
-    "/nothing",
-    "/.well-known/jwks.json",
-    "/.well-known/oauth-authorization-server",
-    "/.well-known/oauth-protected-resource",
-    "/.well-known/oauth-protected-resource/mcp",
-];
-
 #[test]
 fn it_says_where_it_listens_what_it_guards_and_what_to_type_next() {
     let gate = Gate::before(&Double::like("x64dbg"), "");
@@ -59,7 +45,7 @@ fn a_foreign_host_or_origin_is_refused_on_every_route() {
         ("origin", "null"),
         ("origin", &near_miss),
     ];
-    for route in ROUTES {
+    for route in crate::routes::paths() {
         let at_route = Mcp { url: format!("{}{route}", gate.url), ..agent.clone() };
         for (name, value) in foreign {
             for request in [

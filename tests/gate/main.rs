@@ -24,6 +24,7 @@ mod real_clients;
 mod refresh;
 mod revisions;
 mod rotation;
+mod routes;
 mod sign_in_page;
 mod tunnel;
 mod upstreams;
