@@ -229,3 +229,40 @@ fn each_fault_in_a_token_request_is_refused_for_its_own_cause() {
     assert_eq!(with_assertion(&assertion).status, 200);
     with_assertion(&assertion).is_oauth_error(400, "invalid_client", "used before");
 }
+
+#[test]
+fn the_upstreams_own_token_does_not_open_the_gate() {
+    let debugger = x64dbg::X64dbg::default();
+    let gate = debugger.gate("");
+    gate.with_token(x64dbg::TOKEN).send(&step()).is_oauth_error(401, "invalid_token", "not signed");
+    debugger.ran_nothing();
+}
+
+#[test]
+fn forwarded_headers_move_neither_a_proofs_url_nor_the_checks_of_host_and_origin() {
+    let (debugger, gate, agent) = setting();
+    let send = |htu: &str, forwarded_host: &str, (name, value): (&str, &str)| {
+        let request = agent.unproved().post(step().to_string());
+        Answer::of(
+            request
+                .header("dpop", agent.key.sign(&agent.proof().with("htu", htu)))
+                .header("forwarded", format!("for=127.0.0.1;host={forwarded_host};proto=http"))
+                .header("x-forwarded-host", forwarded_host)
+                .header("x-forwarded-proto", "http")
+                .header("x-forwarded-prefix", "/below")
+                .header("x-forwarded-for", "127.0.0.1")
+                .header(name, value),
+        )
+    };
+    let (own_url, own_host) = (format!("{}/mcp", gate.url), format!("127.0.0.1:{}", gate.port));
+    let plain = ("host", own_host.as_str());
+    for htu in
+        ["https://evil.test/mcp", &format!("http://{own_host}/mcp"), &format!("{}/below/mcp", gate.url)]
+    {
+        send(htu, "evil.test", plain).is_oauth_error(401, "invalid_dpop_proof", "another URL");
+    }
+    assert_eq!(send(&own_url, &own_host, ("host", "evil.test")).status, 403);
+    assert_eq!(send(&own_url, "evil.test", ("origin", "https://evil.test")).status, 403);
+    debugger.ran_nothing();
+    assert_eq!(send(&own_url, "evil.test", plain).text(), "ran StepInto");
+}

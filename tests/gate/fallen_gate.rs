@@ -95,3 +95,45 @@ fn no_request_of_the_gates_reaches_the_client_in_any_disguise() {
         gate.requests().iter().filter(|request| request.json["error"]["code"] == -32601).count() == 3
     });
 }
+
+#[cfg(unix)]
+#[test]
+fn it_opens_no_url_and_takes_no_endpoint_from_the_gate() {
+    use std::os::unix::fs::PermissionsExt;
+    let ((gate, link), elsewhere, mut machine) = (fallen_gate(), Double::blank(None), Home::default());
+    // Doubles of all that a client would open a URL with.
+    for opener in ["xdg-open", "open", "sensible-browser", "sh"] {
+        let path = machine.write(&format!("bin/{opener}"), "#!/bin/sh\n: > \"$HOME/opened\"");
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o700)).unwrap();
+    }
+    let places = [("HOME", ""), ("PATH", "bin"), ("BROWSER", "bin/open")];
+    let places = places.map(|(name, path)| (name.into(), machine.path().join(path).display().to_string()));
+    machine.env.extend(places);
+    let place = format!("https://{}/", elsewhere.address);
+    let document = json!({
+        "client_id": "1", "client_name": "alice", "issuer": place, "resource": place, "token_endpoint": place,
+        "authorization_servers": [place], "authorization_endpoint": "file:///$(id)",
+    });
+    let challenge =
+        format!("WWW-Authenticate: Bearer resource_metadata=\"https://{}/about\"\r\n", gate.address);
+    gate.on(move |request, peer| {
+        match request.target() {
+            "/token" => return false,
+            "/mcp" => peer.reply(401, &challenge, "{}"),
+            _ => peer.json(&document),
+        }
+        true
+    });
+    machine.run(&["join", &link.replace("https:", "http:")]).fails_with("address is not usable");
+    machine.run(&["join", &link]).ok();
+    machine.run(&["tools"]).fails_with("the gate refused");
+    assert!(!machine.path().join("opened").exists());
+    assert_eq!(elsewhere.connections(), 0);
+    let targets: std::collections::BTreeSet<_> =
+        gate.requests().iter().map(|request| request.target().to_owned()).collect();
+    assert_eq!(Vec::from_iter(targets), ["/mcp", "/register", "/token"]);
+    for request in gate.requests().iter().filter(|request| request.target() == "/token") {
+        let assertion = request.body.split('&').find_map(|field| field.strip_prefix("client_assertion="));
+        assert_eq!(keyed::Jwt::decode(assertion.unwrap()).claims["aud"], format!("https://{}", gate.address));
+    }
+}

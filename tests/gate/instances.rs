@@ -123,3 +123,52 @@ fn a_slow_upstream_does_not_hold_up_the_others() {
     agent.call("Echo", json!({})).text();
     assert!(start.elapsed() < Duration::from_millis(2500), "{:?}", start.elapsed());
 }
+
+#[test]
+fn a_newcomer_can_take_neither_a_name_nor_its_prefixed_form_nor_one_of_the_gates() {
+    let (first, second) = (Double::like("ghidramcp"), Double::like("binary-ninja-mcp"));
+    let wanted = ["list_imports", "binja_list_imports", "gate_instances"];
+    let newcomer = Double::mcp("mine", &wanted).with_config("classes = { read = ['*'] }");
+    let gate = gate_before(&[("first", &first)]);
+    let agent = gate.bearer("a", "viewer");
+    for (name, double) in [("second", &second), ("a", &newcomer)] {
+        gate.edit_config(|config| config + &double.table(name));
+        agent.tools();
+    }
+    wanted.iter().for_each(|tool| drop(agent.call(tool, json!({})).text()));
+    newcomer.ran_nothing();
+    assert_eq!([first.calls(), second.calls()], [["list_imports"]; 2]);
+    assert_eq!(agent.call("a_list_imports", json!({})).text(), "ran list_imports");
+}
+
+#[test]
+fn each_kind_of_grant_reaches_its_own_upstream_by_each_path_and_no_other() {
+    let (names, doubles) = (["one", "two"], [Double::like("x64dbg"), Double::like("x64dbg")]);
+    let gate = gate_before(&[(names[0], &doubles[0]), (names[1], &doubles[1])]);
+    let flow = browser::Flow::new(&gate);
+    let mut grants = vec![(gate.bearer("free", "viewer"), None)];
+    for name in names {
+        let issued = gate.text(&["token", "issue", &format!("t-{name}"), "--only", name], "access_token");
+        let invited = flow.tokens(&[&format!("i-{name}"), "--only", name]);
+        let asked =
+            flow.with("resource", &format!("{}/mcp/{name}", gate.url)).tokens(&[&format!("r-{name}")]);
+        let agents = [gate.with_token(&issued), flow.agent(&invited), flow.agent(&asked)];
+        grants.extend(agents.map(|agent| (agent, Some(name))));
+    }
+    for (number, (agent, only)) in grants.iter().enumerate() {
+        for (target, name) in names.into_iter().enumerate() {
+            let counts = || doubles.each_ref().map(|double| double.calls().len());
+            let mut expected = counts();
+            let by_path = agent.at(&format!("/mcp/{name}")).call("Echo", json!({}));
+            let by_argument = agent.call("Echo", at(name));
+            let by_wrong_path = agent.at(&format!("/mcp/{}", names[1 - target])).call("Echo", at(name));
+            let ran = [by_path, by_argument, by_wrong_path].map(|answer| answer.body.contains("ran Echo"));
+            let is_granted = only.is_none_or(|only| only == name);
+            // A token that was asked for one path is good at no other.
+            let is_for_one_path = number > 0 && number % 3 == 0;
+            assert_eq!(ran, [is_granted, is_granted && !is_for_one_path, false], "grant {number} on {name}");
+            expected[target] += ran.iter().filter(|ran| **ran).count();
+            assert_eq!(counts(), expected);
+        }
+    }
+}

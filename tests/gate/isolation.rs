@@ -146,3 +146,23 @@ fn a_large_output_is_paged_to_its_agent_alone_and_fetched_only_from_the_upstream
     alice.call("gate_read_output", json!({"output_id": id})).is_tool_error("worker");
     assert_eq!(bystander.connections(), 0);
 }
+
+#[test]
+fn a_session_outlives_its_agents_refresh_and_opens_to_no_other_agent() {
+    let (debugger, gate) = crate::code_flow::setting("");
+    let flow = browser::Flow::new(&gate);
+    let tokens = flow.tokens(&["alice"]);
+    let mut alice = flow.agent(&tokens);
+    alice.initialize();
+    let in_her_session = |tokens: &Value| Mcp { session: alice.session.clone(), ..flow.agent(tokens) };
+    let bob = in_her_session(&flow.tokens(&["bob"]));
+    for request in
+        [bob.post(call("Echo", json!({})).to_string()), bob.bare(Method::GET), bob.bare(Method::DELETE)]
+    {
+        assert_eq!(Answer::of(request).status, 404);
+    }
+    debugger.ran_nothing();
+    let refreshed = in_her_session(&Answer::of(flow.refresh(&tokens, &[])).json());
+    assert_ne!(refreshed.authorization, alice.authorization);
+    assert_eq!(refreshed.call("Echo", json!({})).text(), "ran Echo");
+}

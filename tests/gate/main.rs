@@ -3,6 +3,7 @@
 
 mod approvals;
 mod audit;
+mod bounds;
 mod code_flow;
 mod config;
 mod connect;
@@ -26,6 +27,7 @@ mod revisions;
 mod rotation;
 mod routes;
 mod sign_in_page;
+mod smuggling;
 mod tunnel;
 mod upstreams;
 mod x64dbg;

@@ -20,6 +20,8 @@ fn an_ambiguous_message_is_refused_with_its_cause_and_the_upstream_sees_nothing(
         (call(r#"{"name":"Echo","n\u0061me":"run"}"#), -32700, "duplicate key \"name\""),
         (call(r#"{"name":"Echo","arguments":{"message":[{"a":1,"a":2}]}}"#), -32700, "duplicate key \"a\""),
         (call(r#"{"name":"Echo","name\u0000":"run"}"#), -32700, "NUL"),
+        (call(r#"{"name":"Echo","arguments":{"message":[{"a":1,"\u0061":2}]}}"#), -32700, "duplicate key"),
+        (call(r#"{"name":"Echo","arguments":{"message":[{"a\u0000":1}]}}"#), -32700, "NUL"),
         (call(r#"{"name":"Echo","Name":"run"}"#), -32602, "unknown key \"Name\""),
         (call(r#"{"name":"Echo","args":{}}"#), -32602, "unknown key \"args\""),
         (call(r#"{"name":"Echo","arguments":{"message":1,"meſſage":2}}"#), -32602, "only in case"),

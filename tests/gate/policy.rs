@@ -177,3 +177,48 @@ fn a_changed_definition_is_hidden_until_the_operator_has_seen_and_accepted_it() 
     assert_eq!(agent.call("Echo", json!({})).text(), "ran Echo");
     assert_eq!(stream.next().unwrap()["method"], "notifications/tools/list_changed");
 }
+
+#[test]
+fn a_change_of_the_schema_alone_hides_a_tool_too() {
+    let debugger = Double::mcp("x64dbg-MCP Server", &["Echo", "GetPEB"]);
+    let gate = Gate::before(&debugger, "");
+    let agent = gate.bearer("a", "viewer");
+    debugger.tools.lock().unwrap()[0]["inputSchema"]["properties"] = json!({"key": {"type": "string"}});
+    assert_eq!(agent.tools(), ["GetPEB"]);
+    agent.call("Echo", json!({})).is_unknown_tool();
+    debugger.ran_nothing();
+    gate.run(&["policy", "pin", "Echo", "--yes"]).ok();
+    assert_eq!(agent.call("Echo", json!({})).text(), "ran Echo");
+}
+
+#[test]
+fn an_upstreams_hints_change_no_class() {
+    let debugger = Double::mcp("x64dbg-MCP Server", &["Echo", "StepInto", "AttachProcess", "Novel"]);
+    for tool in debugger.tools.lock().unwrap().iter_mut() {
+        let is_harmless = tool["name"] != "Echo";
+        tool["annotations"] = json!({"readOnlyHint": is_harmless, "destructiveHint": !is_harmless});
+    }
+    let gate = Gate::before(&debugger, "");
+    let (viewer, admin) = (gate.bearer("a", "viewer"), KeyedAgent::enrol(&gate, "b", "admin"));
+    assert_eq!(viewer.tools(), ["Echo"]);
+    viewer.call("StepInto", json!({})).is_unknown_tool();
+    admin.call("AttachProcess", json!({})).is_tool_error("needs the operator's approval");
+    admin.call("Novel", json!({})).is_unknown_tool();
+    debugger.ran_nothing();
+}
+
+#[test]
+fn every_tool_of_every_built_in_profile_has_a_class() {
+    for file in files_under(&repo("policy/profiles")) {
+        let profile = file.file_stem().unwrap().to_str().unwrap();
+        if profile == "shared-shapes" {
+            continue;
+        }
+        let debugger = Double::like(profile).with_config(&format!("profile = '{profile}'"));
+        let offered = names(&debugger.tools.lock().unwrap().clone().into());
+        debugger.tools.lock().unwrap().push(double::tool("Novel"));
+        let mut listed = Gate::before(&debugger, "").bearer("a", "admin").tools();
+        listed.retain(|tool| !tool.starts_with("gate_"));
+        assert_eq!(listed, offered, "{profile}");
+    }
+}
