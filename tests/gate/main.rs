@@ -4,6 +4,7 @@
 mod approvals;
 mod audit;
 mod bounds;
+mod broken_upstreams;
 mod code_flow;
 mod config;
 mod connect;

@@ -1,0 +1,173 @@
+//! An upstream that hangs, dies in mid-reply or sends garbage costs that call and no other.
+
+use std::sync::{Arc, Barrier};
+
+use breakgate_test_support::{
+    double::{Peer, Request, text_result},
+    http::{Events, call, modern},
+    *,
+};
+
+const JSON: &str = "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n";
+
+fn half(request: &Request) -> String {
+    let whole = request.response(text_result("never whole")).to_string();
+    whole[..whole.len() / 2].to_owned()
+}
+
+type Fault = fn(&Request, &mut Peer);
+
+/// What the double does before it hangs up, and what the agent is told of that.
+const FAULTS: [(Fault, &str); 13] = [
+    (|_, _| {}, "connection closed"),
+    (|_, peer| peer.raw("HTTP/1.1 200 OK\r\nContent-"), "connection closed"),
+    (|request, peer| peer.raw(format!("{JSON}Content-Length: 999\r\n\r\n{}", half(request))), "broke off"),
+    (
+        |request, peer| peer.raw(format!("{JSON}Transfer-Encoding: chunked\r\n\r\nfff\r\n{}", half(request))),
+        "broke off",
+    ),
+    (|request, peer| peer.raw(format!("{JSON}\r\n{}", half(request))), "not JSON-RPC"),
+    (
+        |request, peer| {
+            peer.start_events();
+            peer.raw(format!("data: {}", half(request)));
+        },
+        "ended without a result",
+    ),
+    (|_, peer| peer.raw(b"\0\xff\xfe MZ\x90\r\n\r\n"), "invalid HTTP"),
+    (|_, peer| peer.reply(200, "", b"\0\xff\xfe MZ\x90"), "not JSON-RPC"),
+    (|_, peer| peer.reply(200, "", "[".repeat(100_000)), "not JSON-RPC"),
+    (|_, peer| peer.reply(200, "", ""), "ended without a result"),
+    (|_, peer| peer.reply(500, "", "Traceback"), "answered 500"),
+    // An answer to another request.
+    (
+        |request, peer| {
+            let other = request.json["id"].as_u64().unwrap() - 1;
+            peer.json(&json!({"jsonrpc": "2.0", "id": other, "result": text_result("stray")}));
+        },
+        "ended without a result",
+    ),
+    (|_, peer| peer.raw(format!("{JSON}Content-Length: {}\r\n\r\n", (64 << 20) + 1)), "64 MiB"),
+];
+
+#[test]
+fn a_reply_that_breaks_off_or_is_garbage_fails_that_call_alone() {
+    for config in ["", "shared = true"] {
+        let (debugger, finish) = (Double::like("x64dbg").with_config(config), Arc::new(Barrier::new(2)));
+        let waiting = finish.clone();
+        debugger.on_only("WaitForPause", move |request, peer| {
+            waiting.wait();
+            peer.json(&request.response(text_result("paused")));
+        });
+        debugger.on_only("SetBreakpoint", |request, peer| {
+            FAULTS[request.json["params"]["arguments"]["target"].as_u64().unwrap() as usize].0(request, peer);
+            peer.close = true;
+        });
+        let gate = Gate::before(&debugger, "");
+        let (alice, bob) = (gate.bearer("alice", "debugger"), gate.bearer("bob", "viewer"));
+        let mut bystander = Events::of(bob.post(call("WaitForPause", json!({})).to_string()));
+        for (target, (_, cause)) in FAULTS.into_iter().enumerate() {
+            let answer = alice.call("SetBreakpoint", json!({"target": target}));
+            [cause, "may have run"].iter().for_each(|part| answer.is_tool_error(part));
+            // The double's hang-up may still be on its way, and a harmless request finds that out.
+            alice.tools();
+            assert_eq!(alice.call("Echo", json!({})).text(), "ran Echo");
+        }
+        finish.wait();
+        assert_eq!(bystander.next().unwrap()["result"], text_result("paused"));
+        assert_eq!(debugger.calls()[1..], ["SetBreakpoint", "Echo"].repeat(FAULTS.len()));
+        assert_eq!(debugger.requests_of("initialize").len(), if config.is_empty() { 2 } else { 1 });
+    }
+}
+
+#[test]
+fn a_call_that_hangs_holds_up_no_other_and_ends_when_it_is_cancelled_in_either_era() {
+    let stalls: [Fault; 3] = [
+        |_, _| {},
+        |request, peer| peer.raw(format!("{JSON}Content-Length: 999\r\n\r\n{}", half(request))),
+        |_, peer| peer.start_events(),
+    ];
+    let (debugger, (hung_up, hang_ups)) =
+        (Double::like("x64dbg").with_config("shared = true"), std::sync::mpsc::channel());
+    debugger.on_only("SetBreakpoint", move |request, peer| {
+        stalls[request.json["params"]["arguments"]["target"].as_u64().unwrap() as usize](request, peer);
+        peer.hold();
+        let _ = hung_up.send(());
+    });
+    let gate = Gate::before(&debugger, "");
+    let (alice, bob) = (gate.bearer("alice", "debugger"), gate.bearer("bob", "viewer"));
+    let others_are_served = || {
+        for agent in [&alice, &bob] {
+            assert!(agent.tools().contains(&"Echo".to_owned()));
+            assert_eq!(agent.call("Echo", json!({})).text(), "ran Echo");
+        }
+    };
+    for target in 0..stalls.len() {
+        let message = call("SetBreakpoint", json!({"target": target}));
+        let mut hanging = Events::of(alice.post(message.to_string()));
+        others_are_served();
+        alice.send(
+            &json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}),
+        );
+        assert_eq!(hanging.next().unwrap()["error"]["code"], -31003);
+        hang_ups.recv_timeout(PATIENCE).expect("the gate kept its connection to the double");
+
+        let hanging = Events::of(modern(&alice, "tools/call", message["params"].clone(), json!({})));
+        others_are_served();
+        drop(hanging);
+        hang_ups.recv_timeout(PATIENCE).expect("the gate kept its connection to the double");
+    }
+    wait_until("each cancellation to be passed on and recorded", || {
+        let recorded = gate.audit().iter().filter(|record| record["outcome"] == "cancelled").count();
+        (recorded, debugger.requests_of("notifications/cancelled").len()) == (6, 6)
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn a_child_that_hangs_or_dies_in_mid_reply_fails_that_call_alone() {
+    // The sample debugger, behind a filter that swallows one tool's reply and dies in another's.
+    let filter = r#"case $line in *'main   mov'*) ;; *'no instruction'*) printf %.5s "$line"; kill $$; exit;; *) printf '%s\n' "$line";; esac"#;
+    let script = format!(
+        "'{}' sample-debugger | while read -r line; do {filter}; done",
+        process::breakgate().display()
+    );
+    let gate = Gate::start(Home::default(), &["--", "sh", "-c", &script]);
+    let (alice, bob) = (gate.bearer("alice", "debugger"), gate.bearer("bob", "debugger"));
+    let place = |agent: &Mcp| agent.call("GetAllRegisters", json!({})).text();
+    [&alice, &bob].iter().for_each(|agent| drop(agent.call("StepInto", json!({})).text()));
+
+    let mut hanging = Events::of(alice.post(call("Disassemble", json!({})).to_string()));
+    assert_has(place(&alice), "pc=0x1004");
+    alice.send(&json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}));
+    assert_eq!(hanging.next().unwrap()["error"]["code"], -31003);
+
+    alice.call("SetBreakpoint", json!({"target": "x"})).is_tool_error("its process ended");
+    assert_has(place(&alice), "pc=0x1000");
+    assert_has(place(&bob), "pc=0x1004");
+}
+
+#[test]
+fn a_list_in_a_broken_stream_is_filtered_or_fails() {
+    let dressings = [
+        ("no field\n: comment\nretry: x\ndata: LIST\n\n", true),
+        ("event: other\ndata: LIST\n\ndata: LIST\r\n\r\n", true),
+        ("data: {\"broken\n\ndata: LIST\n\n", false),
+        ("data: LIST\ndata: LIST\n\n", false),
+        ("LIST\n\n", false),
+    ];
+    for (dressing, is_readable) in dressings {
+        let debugger = Double::like("x64dbg");
+        debugger.on_only("tools/list", move |request, peer| {
+            let list = request.response(json!({"tools": [double::tool("Echo"), double::tool("LoadBinary")]}));
+            peer.start_events();
+            peer.raw(dressing.replace("LIST", &list.to_string()));
+        });
+        let answer = Gate::before(&debugger, "").bearer("a", "viewer").ask("tools/list", json!({}));
+        assert_lacks(&answer.body, "LoadBinary");
+        match is_readable {
+            true => assert_eq!(names(&answer.result()["tools"]), ["Echo"]),
+            false => answer.is_rpc_error(-31001, "did not start as an MCP server"),
+        }
+    }
+}
