@@ -29,6 +29,9 @@ mod rotation;
 mod routes;
 mod sign_in_page;
 mod smuggling;
+mod state;
+#[cfg(unix)]
+mod stopping;
 mod tunnel;
 mod upstreams;
 mod x64dbg;
