@@ -72,3 +72,17 @@ fn a_call_that_outlasts_the_drain_is_told_that_it_may_have_run() {
     assert_has(running.next().unwrap(), "the gate is stopping; the request may have run");
     ends_with_outcome(gate, "cancelled");
 }
+
+#[test]
+fn ctrl_c_lets_a_call_finish_on_the_legacy_transport() {
+    let (debugger, gate, finish) = setting();
+    let agent = gate.bearer("a", "debugger");
+    let ((poster, mut answers), (_, mut idle)) = (agent.over_sse(), agent.over_sse());
+    poster.call("run", json!({}));
+    interrupt_during_call(&gate, &debugger);
+    assert_eq!(idle.next(), None);
+    finish.wait();
+    assert_eq!(answers.next().unwrap()["result"], text_result("finished"));
+    assert_eq!(answers.next(), None);
+    ends_with_outcome(gate, "ok");
+}

@@ -49,7 +49,11 @@ fn start_session(mut visit: Visit) -> Response {
             biased;
             _ = visit.gate.identity.taken_back(&visit.caller) => None,
             answer = answers.recv() => answer,
-            () = visit.gate.stopping.cancelled() => None,
+            () = visit.gate.stopping.cancelled() => {
+                // Each request under way has a sender of its own, so the stream ends with the last answer.
+                visit.presence.sessions.change(&visit.session, |state| state.mailbox = None);
+                answers.recv().await
+            }
             message = visit.next_for_session(&mut notices) => Some(message),
         };
         Some((body::event("message", &message?), (visit, answers, notices)))
