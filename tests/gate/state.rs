@@ -47,6 +47,11 @@ fn a_damaged_state_file_stops_the_gate_and_is_left_as_it_is() {
 }
 
 #[test]
+fn a_state_file_that_lacks_part_of_its_last_page_stops_the_gate() {
+    refuses_each(|whole| vec![whole[..whole.len() - 1].to_vec()], "It was left as it is");
+}
+
+#[test]
 fn a_second_serve_is_refused_and_the_first_goes_on() {
     let (_debugger, gate) = setting("");
     let agent = gate.bearer("a", "viewer");

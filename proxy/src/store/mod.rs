@@ -56,6 +56,9 @@ impl Store {
         store.write(|db| {
             let version = db.query_row("PRAGMA user_version", [], |row| row.get::<_, u32>(0))? as usize;
             ensure!(version >= least_version, "it is empty or damaged");
+            // SQLite reads what a last page lacks as zeros.
+            let page_size: u32 = db.query_row("PRAGMA page_size", [], |row| row.get(0))?;
+            ensure!(path.metadata()?.len().is_multiple_of(page_size.into()), "it is cut short");
             let Some(missing) = MIGRATIONS.get(version..) else { bail!("a newer breakgate wrote it") };
             if !missing.is_empty() {
                 missing.iter().try_for_each(|migration| db.execute_batch(migration))?;
