@@ -35,6 +35,10 @@ fn overwritten(whole: &[u8], start: usize, bytes: &[u8]) -> Vec<u8> {
     copy
 }
 
+fn place(whole: &[u8], part: &[u8]) -> usize {
+    whole.windows(part.len()).position(|window| window == part).unwrap()
+}
+
 #[test]
 fn a_damaged_state_file_stops_the_gate_and_is_left_as_it_is() {
     let damage = |whole: &[u8]| {
@@ -49,6 +53,17 @@ fn a_damaged_state_file_stops_the_gate_and_is_left_as_it_is() {
 #[test]
 fn a_state_file_that_lacks_part_of_its_last_page_stops_the_gate() {
     refuses_each(|whole| vec![whole[..whole.len() - 1].to_vec()], "It was left as it is");
+}
+
+#[test]
+fn a_signing_key_with_a_flipped_bit_stops_the_gate() {
+    let damage = |whole: &[u8]| {
+        let copy = Home::default();
+        let state = rusqlite::Connection::open(copy.write("state.db", whole)).unwrap();
+        let seed: Vec<u8> = state.query_row("SELECT seed FROM signing_keys", [], |row| row.get(0)).unwrap();
+        vec![overwritten(whole, place(whole, &seed), &[seed[0] ^ 1])]
+    };
+    refuses_each(damage, "It was left as it is");
 }
 
 #[test]

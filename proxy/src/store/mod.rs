@@ -50,7 +50,8 @@ impl Store {
         connection.busy_timeout(Duration::from_secs(10))?;
         // No write-ahead log, so that a copy of the one file is the whole state.
         connection.execute_batch("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON;")?;
-        let health: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        // Unlike the quick check, this compares rows with their indexes, which hold a copy of each signing key.
+        let health: String = connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
         ensure!(health == "ok", "it is damaged: {health}");
         let store = Self(Mutex::new(connection));
         store.write(|db| {
