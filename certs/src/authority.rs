@@ -51,7 +51,7 @@ impl Authority {
 
     /// Issues the authority's certificate for these host names and addresses, and the loopback ones.
     pub fn issue(key: &[u8], names: &[String]) -> Result<Self, Error> {
-        let mut authority = Self::load(key, names, String::new())?;
+        let mut authority = Self::from_parts(key, names, String::new())?;
         let mut params = authority.params();
         params.serial_number = Some(serial_number()?);
         authority.certificate_pem = params.self_signed(&authority.key)?.pem();
@@ -60,6 +60,11 @@ impl Authority {
 
     /// An authority whose certificate was issued earlier, for the same key and names.
     pub fn load(key: &[u8], names: &[String], certificate_pem: String) -> Result<Self, Error> {
+        CertificateDer::from_pem_slice(certificate_pem.as_bytes()).map_err(|_| Error::Key)?;
+        Self::from_parts(key, names, certificate_pem)
+    }
+
+    fn from_parts(key: &[u8], names: &[String], certificate_pem: String) -> Result<Self, Error> {
         let key = KeyPair::try_from(key).map_err(|_| Error::Key)?;
         Ok(Self { key, names: Self::all_names(names), certificate_pem })
     }

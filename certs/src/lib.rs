@@ -19,7 +19,7 @@ use rustls::crypto::{CryptoProvider, GetRandomFailed, SecureRandom};
 pub enum Error {
     #[error("the operating system gave no random bytes: {0}")]
     Random(#[from] getrandom::Error),
-    #[error("the certificate authority's key is unusable")]
+    #[error("the certificate authority's key or certificate is unusable")]
     Key,
     #[error("a certificate could not be made: {0}")]
     Issue(#[from] rcgen::Error),

@@ -67,6 +67,16 @@ fn a_signing_key_with_a_flipped_bit_stops_the_gate() {
 }
 
 #[test]
+fn a_damaged_authority_stops_the_gate_and_names_the_way_out() {
+    let damage = |whole: &[u8]| vec![overwritten(whole, place(whole, b"BEGIN CERTIFICATE"), b"?")];
+    let mut gate = refuses_each(damage, "keys reset");
+    gate.process.kill();
+    gate.write("gate/state.db", &damage(&fs::read(gate.path().join("gate/state.db")).unwrap())[0]);
+    gate.run(&["keys", "reset"]).ok();
+    gate.restart();
+}
+
+#[test]
 fn a_second_serve_is_refused_and_the_first_goes_on() {
     let (_debugger, gate) = setting("");
     let agent = gate.bearer("a", "viewer");

@@ -1,6 +1,6 @@
 //! The gate's own keys: those that sign tokens, and the certificate authority.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use breakgate_certs::Authority;
 use rusqlite::{Connection, OptionalExtension, params};
 
@@ -41,7 +41,10 @@ impl Store {
     /// The authority as it stands, made now if this is the first use.
     pub fn authority(&self) -> Result<Authority> {
         self.write(|db| match load_authority(db)? {
-            Some((key, names, certificate)) => Ok(Authority::load(&key, &names, certificate)?),
+            Some((key, names, certificate)) => Authority::load(&key, &names, certificate).context(
+                "the authority in gate/state.db is damaged. Restore that file from a backup, or end every \
+                 enrolment and make a new authority with: breakgate keys reset",
+            ),
             None => issue_authority(db, &Authority::new_key()?, &[]),
         })
     }
