@@ -18,6 +18,8 @@ mod examples;
 mod fallen_gate;
 mod instances;
 mod isolation;
+#[cfg(unix)]
+mod kills;
 mod listener;
 mod parsing;
 mod policy;
@@ -29,6 +31,8 @@ mod rotation;
 mod routes;
 mod sign_in_page;
 mod smuggling;
+#[cfg(target_os = "linux")]
+mod soak;
 mod state;
 #[cfg(unix)]
 mod stopping;
