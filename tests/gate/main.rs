@@ -5,6 +5,7 @@ mod approvals;
 mod audit;
 mod bounds;
 mod broken_upstreams;
+mod citations;
 mod code_flow;
 mod config;
 mod connect;
