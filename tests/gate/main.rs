@@ -3,6 +3,9 @@
 
 mod approvals;
 mod audit;
+mod bounds;
+mod broken_upstreams;
+mod citations;
 mod client_certificates;
 mod code_flow;
 mod company_sign_in;
@@ -21,6 +24,8 @@ mod id_jag;
 mod instances;
 mod isolation;
 mod issuer;
+#[cfg(unix)]
+mod kills;
 mod lab;
 mod listener;
 mod parsing;
@@ -30,7 +35,14 @@ mod real_clients;
 mod refresh;
 mod revisions;
 mod rotation;
+mod routes;
 mod sign_in_page;
+mod smuggling;
+#[cfg(target_os = "linux")]
+mod soak;
+mod state;
+#[cfg(unix)]
+mod stopping;
 mod tunnel;
 mod upstreams;
 mod workloads;
