@@ -16,7 +16,7 @@ use super::output::{Output, note, say};
 use crate::{
     audit::{Entry, Head, Lines},
     clock::{self, Seconds},
-    home::{Home, private_file},
+    home::{Home, create_private},
     text::printable,
 };
 
@@ -275,7 +275,7 @@ fn report(home: &Home, filter: &Filter, output: &Path) -> Result<()> {
         rows,
     };
     let write = || -> io::Result<()> {
-        let mut file = BufWriter::new(private_file().write(true).create_new(true).open(output)?);
+        let mut file = BufWriter::new(create_private(output)?);
         page.write_into(&mut file)?;
         file.flush()
     };

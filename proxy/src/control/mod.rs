@@ -173,7 +173,9 @@ mod platform {
 
     use tokio::net::windows::named_pipe::{ClientOptions, NamedPipeClient, NamedPipeServer, ServerOptions};
 
-    /// By default only a pipe's creator and administrators may write to it, and remote clients are refused.
+    use crate::home::private_pipe;
+
+    /// Remote clients are refused, which is tokio's default.
     pub struct Listener {
         name: String,
         next: NamedPipeServer,
@@ -183,13 +185,13 @@ mod platform {
         pub fn bind(_folder: &Path) -> io::Result<(Self, String)> {
             // Random, so that no other program can have taken the name first.
             let name = format!(r"\\.\pipe\breakgate-{}", crate::secret::random_id());
-            let next = ServerOptions::new().first_pipe_instance(true).create(&name)?;
+            let next = private_pipe(ServerOptions::new().first_pipe_instance(true), &name)?;
             Ok((Self { name: name.clone(), next }, name))
         }
 
         pub async fn accept(&mut self) -> io::Result<NamedPipeServer> {
             let connected = self.next.connect().await;
-            let stream = std::mem::replace(&mut self.next, ServerOptions::new().create(&self.name)?);
+            let stream = std::mem::replace(&mut self.next, private_pipe(&ServerOptions::new(), &self.name)?);
             connected.map(|()| stream)
         }
     }

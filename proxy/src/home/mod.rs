@@ -10,6 +10,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+#[cfg(windows)]
+pub use windows::private_pipe;
 
 #[derive(Clone)]
 pub struct Home(PathBuf);
@@ -73,7 +75,7 @@ fn make_private_dir(path: &Path) -> io::Result<()> {
 #[cfg(windows)]
 fn make_private_dir(path: &Path) -> io::Result<()> {
     fs::create_dir_all(path)?;
-    windows::restrict_to_this_user(path)
+    windows::restrict_folder(path)
 }
 
 /// Options that create a file for its owner alone. On Windows it inherits that from its folder.
@@ -83,6 +85,18 @@ pub fn private_file() -> fs::OpenOptions {
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     options
+}
+
+/// Makes a new file for its owner alone, in a folder that need not be private.
+pub fn create_private(path: &Path) -> io::Result<fs::File> {
+    let mut options = private_file();
+    // Unshared, so that nobody can open it before it has its access list.
+    #[cfg(windows)]
+    std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, 0);
+    let file = options.write(true).create_new(true).open(path)?;
+    #[cfg(windows)]
+    windows::restrict_file(path)?;
+    Ok(file)
 }
 
 /// Replaces a file whole, so that a crash leaves the old contents or the new.

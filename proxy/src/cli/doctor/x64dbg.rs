@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::debuggers::token_files;
-use crate::{config::Config, home::private_file, secret::random, text::read_file};
+use crate::{config::Config, home::create_private, secret::random, text::read_file};
 
 /// The plugin searches the text for these keys, and writes them compactly in this order.
 #[derive(Serialize, Deserialize)]
@@ -80,7 +80,7 @@ pub fn fix(path: &Path) -> Result<String> {
 fn back_up(path: &Path) -> std::io::Result<PathBuf> {
     for number in 1.. {
         let backup = path.with_added_extension(format!("{number}.bak"));
-        match private_file().write(true).create_new(true).open(&backup) {
+        match create_private(&backup) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             file => {
                 let mut file = file?;
