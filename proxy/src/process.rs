@@ -18,12 +18,15 @@ impl Child {
     pub fn start(
         program: impl AsRef<OsStr>,
         secret_variables: &[String],
-        prepare: impl FnOnce(&mut Command),
+        prepare: impl Fn(&mut Command),
     ) -> io::Result<(Self, Pipes)> {
+        #[cfg(windows)]
+        let program = with_extension(program.as_ref(), &prepare);
         let mut command = CommandWrap::with_new(program, |command| {
+            // Windows takes a variable's name in any case.
             let ours = std::env::vars_os()
                 .map(|(name, _)| name)
-                .filter(|name| name.as_encoded_bytes().starts_with(b"BREAKGATE_"));
+                .filter(|name| name.to_ascii_uppercase().as_encoded_bytes().starts_with(b"BREAKGATE_"));
             for name in ours.chain(secret_variables.iter().map(Into::into)) {
                 command.env_remove(name);
             }
@@ -52,4 +55,24 @@ impl Drop for Child {
     fn drop(&mut self) {
         let _ = self.0.start_kill();
     }
+}
+
+/// Finds `npx.cmd` for `npx`, by PATHEXT and the child's PATH; the standard library tries only `.exe`.
+/// Given a batch file by its full name, that library quotes the arguments for cmd.exe, so they stay text.
+#[cfg(windows)]
+fn with_extension(program: &OsStr, prepare: impl Fn(&mut Command)) -> std::path::PathBuf {
+    let mut draft = Command::new(program);
+    prepare(&mut draft);
+    let path = match draft.as_std().get_envs().find(|(name, _)| name.eq_ignore_ascii_case("PATH")) {
+        Some((_, own)) => own.map(OsStr::to_owned),
+        None => std::env::var_os("PATH"),
+    };
+    // PATHEXT also lists scripts, such as `.js`, that only a shell can start.
+    let can_start = |extension: &OsStr| {
+        ["exe", "com", "cmd", "bat"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    };
+    let mut found = which::which_in_global(program, path).into_iter().flatten();
+    found
+        .find(|file| file.is_absolute() && file.extension().is_some_and(can_start))
+        .unwrap_or_else(|| program.into())
 }

@@ -57,6 +57,13 @@ impl KeyPlace {
     }
 
     fn entry(&self) -> keyring::Result<keyring::Entry> {
+        // By default a credential roams, with a domain user's profile, to each machine that the user signs in to.
+        #[cfg(windows)]
+        if keyring::Entry::store_status().is_ok() {
+            let local = [("persistence", "Local")].into();
+            return keyring_core::Entry::new_with_modifiers(KEYRING_SERVICE, &self.thumbprint, &local)
+                .map(|inner| keyring::Entry { inner });
+        }
         keyring::Entry::new(KEYRING_SERVICE, &self.thumbprint)
     }
 
