@@ -4,6 +4,7 @@
 mod approvals;
 mod audit;
 mod code_flow;
+mod completions;
 mod config;
 mod connect;
 mod content;
@@ -27,4 +28,6 @@ mod rotation;
 mod sign_in_page;
 mod tunnel;
 mod upstreams;
+#[cfg(windows)]
+mod windows;
 mod x64dbg;

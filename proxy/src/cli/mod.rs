@@ -3,6 +3,7 @@
 mod agent;
 mod approve;
 mod audit;
+mod completions;
 mod demo;
 mod doctor;
 mod draft;
@@ -87,6 +88,8 @@ enum Command {
     Audit(audit::Audit),
     /// Check each link between agent and debugger, and say what to do
     Doctor(doctor::Doctor),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Completions),
     /// Be the sample debugger that `demo` runs, on stdio
     #[command(hide = true)]
     SampleDebugger,
@@ -153,6 +156,7 @@ async fn dispatch(command: Command, out: Output, logs_json: bool) -> Result<Exit
             let words = approve::set_paused(&operator::Operator::open(home()?)?, is_paused).await?;
             out.either(&serde_json::json!({"paused": is_paused}), words);
         }
+        Command::Completions(completions) => completions.run(),
         Command::SampleDebugger => crate::sample::serve()?,
     }
     Ok(ExitCode::SUCCESS)
