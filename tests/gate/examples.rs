@@ -10,7 +10,8 @@ fn files_in(folder: &str) -> impl Iterator<Item = PathBuf> {
 
 #[test]
 fn each_example_passes_policy_check() {
-    let configs: Vec<_> = files_in("examples").map(|folder| folder.join("breakgate.toml")).collect();
+    let set_ups = files_in("examples").filter(|folder| !folder.ends_with("service"));
+    let configs: Vec<_> = set_ups.map(|folder| folder.join("breakgate.toml")).collect();
     assert!(configs.len() >= 2);
     for config in configs {
         let report = Home::default().json(&["policy", "check", "--config", config.to_str().unwrap()]);

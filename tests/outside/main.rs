@@ -16,6 +16,7 @@ mod matrix;
 mod nginx;
 mod oauth4webapi;
 mod operator;
+mod service;
 mod zeromcp;
 
 use std::path::PathBuf;
