@@ -9,6 +9,7 @@ mod citations;
 mod client_certificates;
 mod code_flow;
 mod company_sign_in;
+mod completions;
 mod config;
 mod connect;
 mod content;
@@ -45,5 +46,7 @@ mod state;
 mod stopping;
 mod tunnel;
 mod upstreams;
+#[cfg(windows)]
+mod windows;
 mod workloads;
 mod x64dbg;
