@@ -14,7 +14,7 @@ use std::{
 use breakgate_test_support::{Home, Value, http};
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned,
-    pki_types::{CertificateDer, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
 use crate::upstream::read_message;
@@ -36,6 +36,12 @@ pub struct Round {
 }
 
 impl Work {
+    fn exchange(&self, stream: &mut Stream, request: &str, reply: &mut Vec<u8>) {
+        stream.get_mut().write_all(request.as_bytes()).unwrap();
+        read_message(stream, reply).unwrap();
+        self.check(reply);
+    }
+
     fn check(&self, reply: &[u8]) {
         let start = String::from_utf8_lossy(&reply[..reply.len().min(400)]);
         assert!(
@@ -61,6 +67,31 @@ pub fn memory(process: u32, line: &str) -> f64 {
     status.split_once(line).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
+/// Each of `at_once` threads makes its share of the calls, with a client of its own.
+pub fn repeat<C: FnMut() + Send>(
+    proxy: u32,
+    at_once: usize,
+    calls: usize,
+    client: impl FnMut(usize) -> C,
+) -> Round {
+    let clients: Vec<_> = (0..at_once).map(client).collect();
+    let time_all = |mut call: C| {
+        let time = |_| {
+            let start = Instant::now();
+            call();
+            start.elapsed()
+        };
+        (0..calls / at_once).map(time).collect::<Vec<_>>()
+    };
+    measure(proxy, || {
+        thread::scope(|scope| {
+            let threads: Vec<_> =
+                clients.into_iter().map(|client| scope.spawn(move || time_all(client))).collect();
+            threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+        })
+    })
+}
+
 fn measure(proxy: u32, load: impl FnOnce() -> Vec<Duration>) -> Round {
     let (before, start) = (cpu_time(proxy), Instant::now());
     let latencies = load();
@@ -84,15 +115,26 @@ pub struct Target {
 
 impl Target {
     pub fn new(process: u32, port: u16, authority: &str) -> Self {
+        Self::showing(process, port, authority, None)
+    }
+
+    /// `pem` has a client certificate and its key.
+    pub fn showing(process: u32, port: u16, authority: &str, pem: Option<&[u8]>) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
         let builder =
             ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let tls = builder
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let tls = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+        let mut tls = match pem {
+            None => tls.with_no_client_auth(),
+            Some(pem) => tls
+                .with_client_auth_cert(
+                    vec![CertificateDer::from_pem_slice(pem).unwrap()],
+                    PrivateKeyDer::from_pem_slice(pem).unwrap(),
+                )
+                .unwrap(),
+        };
+        tls.resumption = rustls::client::Resumption::disabled();
         Self { process, port, tls: Arc::new(tls) }
     }
 
@@ -106,9 +148,14 @@ impl Target {
 
     /// `credentials` are whole header lines.
     pub fn request(&self, verb: &str, credentials: &str, body: &str) -> String {
+        let version = if credentials.contains("MCP-Protocol-Version") {
+            ""
+        } else {
+            "MCP-Protocol-Version: 2025-11-25\r\n"
+        };
         format!(
             "{verb} /mcp HTTP/1.1\r\nHost: 127.0.0.1:{}\r\n{credentials}Content-Type: application/json\r\n\
-             Accept: application/json, text/event-stream\r\nMCP-Protocol-Version: 2025-11-25\r\nContent-Length: {}\r\n\r\n{body}",
+             Accept: application/json, text/event-stream\r\n{version}Content-Length: {}\r\n\r\n{body}",
             self.port,
             body.len()
         )
@@ -116,30 +163,19 @@ impl Target {
 
     pub fn load(&self, work: &Work, connections: usize, credentials: impl Fn() -> String) -> Round {
         let body = work.request.to_string();
-        let prepare = |_| {
-            (
-                self.connect(),
-                (0..work.calls / connections).map(|_| self.request("POST", &credentials(), &body)).collect(),
-            )
-        };
-        let prepared: Vec<(Stream, Vec<String>)> = (0..connections).map(prepare).collect();
-        let send_all = |(mut stream, requests): (Stream, Vec<String>)| {
-            let mut reply = Vec::new();
-            let time = |request: &String| {
-                let start = Instant::now();
-                stream.get_mut().write_all(request.as_bytes()).unwrap();
-                read_message(&mut stream, &mut reply).unwrap();
-                work.check(&reply);
-                start.elapsed()
-            };
-            requests.iter().map(time).collect::<Vec<_>>()
-        };
-        measure(self.process, || {
-            thread::scope(|scope| {
-                let threads: Vec<_> =
-                    prepared.into_iter().map(|each| scope.spawn(move || send_all(each))).collect();
-                threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-            })
+        repeat(self.process, connections, work.calls, |_| {
+            let requests: Vec<_> =
+                (0..work.calls / connections).map(|_| self.request("POST", &credentials(), &body)).collect();
+            let (mut stream, mut requests, mut reply) = (self.connect(), requests.into_iter(), Vec::new());
+            move || work.exchange(&mut stream, &requests.next().unwrap(), &mut reply)
+        })
+    }
+
+    /// With a full handshake for each call.
+    pub fn load_with_new_connections(&self, work: &Work, credentials: &str) -> Round {
+        let request = self.request("POST", credentials, &work.request.to_string());
+        repeat(self.process, 4, work.calls, |_| {
+            || work.exchange(&mut self.connect(), &request, &mut Vec::new())
         })
     }
 }

@@ -1,4 +1,5 @@
-//! The trivial upstream: a double with x64dbg's name and tools, which keeps connections open except after `GetThreads`.
+//! The trivial upstream: a double with x64dbg's name and tools. It keeps connections open except after
+//! `GetThreads`, and answers `GetPEB` with an event.
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -46,11 +47,12 @@ pub fn start() -> SocketAddr {
         json!({"name": name, "description": format!("{name}: {}", "Acts on the debugged process. ".repeat(5)),
         "inputSchema": {"type": "object", "properties": {"address": property, "size": property}, "required": ["address"]}})
     };
+    let dump = |size: usize| text_result(&format!("{SMALL_TEXT}\n").repeat(size / (SMALL_TEXT.len() + 2)));
     let results = Arc::new(
         [
             json!({"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": profile.server_names[0]}}),
             json!({"tools": profile.tool_names().map(tool).collect::<Vec<_>>()}),
-            text_result(&format!("{SMALL_TEXT}\n").repeat((1 << 20) / (SMALL_TEXT.len() + 2))),
+            dump(1 << 20), dump(10 << 20),
             text_result(SMALL_TEXT),
         ]
         .map(|result| result.to_string()),
@@ -66,7 +68,7 @@ pub fn start() -> SocketAddr {
     address
 }
 
-fn serve(mut socket: TcpStream, [hello, tools, large, small]: &[String; 4]) -> Option<()> {
+fn serve(mut socket: TcpStream, [hello, tools, large, huge, small]: &[String; 5]) -> Option<()> {
     socket.set_nodelay(true).ok()?;
     let (mut requests, mut body) = (BufReader::new(socket.try_clone().ok()?), Vec::new());
     loop {
@@ -80,13 +82,19 @@ fn serve(mut socket: TcpStream, [hello, tools, large, small]: &[String; 4]) -> O
             (Some("initialize"), _) => hello,
             (Some("tools/list"), _) => tools,
             (_, Some("GetMemoryMap")) => large,
+            (_, Some("ListModules")) => huge,
             _ => small,
         };
         let start = format!(r#"{{"jsonrpc":"2.0","id":{},"result":"#, request["id"]);
         let closes = if request["params"]["name"] == "GetThreads" { "Connection: close\r\n" } else { "" };
-        let length = start.len() + result.len() + 1;
+        let (kind, before, after) = if request["params"]["name"] == "GetPEB" {
+            ("text/event-stream", "data: ", "\n\n")
+        } else {
+            ("application/json", "", "")
+        };
+        let length = before.len() + start.len() + result.len() + 1 + after.len();
         let reply = format!(
-            "HTTP/1.1 200 OK\r\n{closes}Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n{start}{result}}}"
+            "HTTP/1.1 200 OK\r\n{closes}Content-Type: {kind}\r\nContent-Length: {length}\r\n\r\n{before}{start}{result}}}{after}"
         );
         socket.write_all(reply.as_bytes()).ok().filter(|()| closes.is_empty())?;
     }

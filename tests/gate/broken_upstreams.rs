@@ -171,3 +171,19 @@ fn a_list_in_a_broken_stream_is_filtered_or_fails() {
         }
     }
 }
+
+#[test]
+fn a_cancelled_call_that_hangs_before_its_set_up_ends_its_session_and_the_next_call_gets_a_new_one() {
+    let debugger = Double::like("gdb-mcp");
+    debugger.on_only("attach_to_pid", |_, peer| peer.hold());
+    let gate = Gate::before(&debugger, "roles.attacher.allow = ['attach_to_pid', 'list_sessions']");
+    let mut client = Connect::start(&gate.joined("a", "attacher"));
+    let hung = client
+        .begin("tools/call", json!({"name": "attach_to_pid", "arguments": {"pid": 1, "load_init": false}}));
+    wait_until("the call", || debugger.calls().len() == 1);
+    client
+        .send(&json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": hung}}));
+    client.text("list_sessions", json!({}));
+    let calls = debugger.requests_of("tools/call");
+    assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
+}

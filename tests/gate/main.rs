@@ -13,6 +13,7 @@ mod completions;
 mod config;
 mod connect;
 mod content;
+mod crowds;
 mod delegation;
 mod demo;
 mod doctor;

@@ -56,6 +56,13 @@ impl Lines {
         Ok(Self { done, offset, ..Self::all(folder) })
     }
 
+    /// Of all the log's files, in bytes.
+    pub fn total_size(&self) -> u64 {
+        let full =
+            finished_numbers(&self.folder).into_iter().flatten().map(|number| finished(&self.folder, number));
+        full.chain([current(&self.folder)]).filter_map(|path| Some(path.metadata().ok()?.len())).sum()
+    }
+
     fn next_full(&self) -> io::Result<Option<u64>> {
         Ok(finished_numbers(&self.folder)?.into_iter().find(|number| *number > self.done))
     }

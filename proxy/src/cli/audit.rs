@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fs::File,
-    io::{self, BufRead, BufReader, BufWriter, Write},
+    io::{self, BufRead, BufReader, BufWriter, IsTerminal, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -12,7 +12,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use askama::Template;
 use serde_json::json;
 
-use super::output::{Output, note, say};
+use super::{
+    output::{Output, note, say},
+    progress::Progress,
+};
 use crate::{
     audit::{Entry, Head, Lines},
     clock::{self, Seconds},
@@ -136,10 +139,14 @@ impl Audit {
 
 fn show(home: &Home, filter: &Filter, follow: bool, out: Output) -> Result<()> {
     let (mut log, mut stdout) = (Lines::all(home.gate_dir()?), BufWriter::new(io::stdout().lock()));
+    // On a terminal the records themselves show the progress.
+    let mut progress =
+        Progress::over(if follow || io::stdout().is_terminal() { 0 } else { log.total_size() });
     // Calls that were shown, and whose answer or result is still to come.
     let mut open = HashSet::new();
     loop {
         while let Some((entry, line)) = next_entry(&mut log)? {
+            progress.add(line.len());
             if entry.call.is_some_and(|call| open.remove(&call)) || filter.admits(&entry) {
                 if entry.event == "call" && entry.decision.as_deref() != Some("deny") {
                     open.insert(entry.seq);
@@ -164,7 +171,14 @@ impl Verify {
     pub fn run(&self, home: &Home) -> Result<Head> {
         let start = self.after.unwrap_or(Head::START);
         let (mut head, mut has_kept) = (start, self.head.is_none_or(|kept| kept == start));
+        let sizes = self.files.iter().filter_map(|path| Some(path.metadata().ok()?.len()));
+        let mut progress = Progress::over(if self.files.is_empty() {
+            Lines::all(home.gate_dir()?).total_size()
+        } else {
+            sizes.sum()
+        });
         let mut check = |line: &[u8], path: &Path, number: u64| {
+            progress.add(line.len());
             let place = || format!("{}:{number}", path.display());
             head.check(line).map_err(|cause| match head == Head::START && cause.contains("removed") {
                 true => anyhow!(

@@ -15,6 +15,7 @@ mod keys;
 mod operator;
 mod output;
 mod policy;
+mod progress;
 mod serve;
 mod set_up;
 mod token;

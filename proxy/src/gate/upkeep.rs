@@ -89,6 +89,7 @@ impl Gate {
             let mut is_stale = false;
             if last_sweep.is_none_or(|at| at.elapsed() > DAY / 24) {
                 last_sweep = Some(Instant::now());
+                self.oauth.forget_spent_assertions();
                 is_stale = store.drop_spent_signing_keys(clock::now()).unwrap_or(false);
             }
             // Some may have had to wait while the log was failing.

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use tower::ServiceExt;
 
-use super::PublicUrl;
+use super::{PublicUrl, lobby::Place};
 use crate::{
     audit::Event,
     clock::{self, Seconds},
@@ -32,7 +32,7 @@ use crate::{
 pub struct Arrival {
     pub url: Arc<PublicUrl>,
     pub peer: Peer,
-    pub certificate: Option<Arc<ClientCertificate>>,
+    connection: Arc<Connection>,
 }
 
 /// From the gate's own TLS connection, and never from a header.
@@ -46,15 +46,22 @@ pub struct Connection {
     pub peer: SocketAddr,
     pub asks_for_certificates: bool,
     pub certificate: Option<Arc<ClientCertificate>>,
+    /// Among the strangers, until an agent has used it.
+    pub place: Mutex<Option<Place>>,
 }
 
 impl Arrival {
+    /// No crowd of strangers closes the connection after this. It grants nothing.
+    pub fn note_agent(&self) {
+        self.connection.place.lock().take();
+    }
+
+    pub fn certificate(&self) -> Option<&Arc<ClientCertificate>> {
+        self.connection.certificate.as_ref()
+    }
+
     pub fn check_certificate(&self, wanted: &Binding) -> Result<(), Refusal> {
-        self.certificate
-            .as_ref()
-            .filter(|shown| shown.binding == *wanted)
-            .map(drop)
-            .ok_or(Refusal::OtherCertificate)
+        self.certificate().filter(|shown| shown.binding == *wanted).map(drop).ok_or(Refusal::OtherCertificate)
     }
 }
 
@@ -64,6 +71,12 @@ pub struct Peer {
     socket: SocketAddr,
     /// Where a tunnel says that the request came from.
     beyond: Option<IpAddr>,
+}
+
+impl Peer {
+    pub(super) fn address(self) -> IpAddr {
+        self.beyond.unwrap_or(self.socket.ip())
+    }
 }
 
 impl From<SocketAddr> for Peer {
@@ -87,7 +100,7 @@ const HOSTED_ORIGINS: [&str; 3] = ["https://claude.ai", "https://claude.com", "h
 pub async fn admit(
     gate: &GateRef,
     routes: &Router,
-    connection: &Connection,
+    connection: Arc<Connection>,
     mut request: Request<Incoming>,
 ) -> Response {
     let peer = connection.peer;
@@ -98,7 +111,7 @@ pub async fn admit(
     if let Some(cause) = &*gate.inspected.load() {
         return refuse(StatusCode::SERVICE_UNAVAILABLE, cause.to_string());
     }
-    let (url, cors_origin) = match check(gate, connection, &request) {
+    let (url, cors_origin) = match check(gate, &connection, &request) {
         Ok(passed) => passed,
         Err(cause) => return refuse(StatusCode::FORBIDDEN, cause),
     };
@@ -121,8 +134,7 @@ pub async fn admit(
                 .ok()
         };
         let peer = Peer { socket: peer, beyond: if url.is_forwarded { last_hop() } else { None } };
-        let (arrival, path) =
-            (Arrival { url, peer, certificate: connection.certificate.clone() }, request.uri().path());
+        let (arrival, path) = (Arrival { url, peer, connection }, request.uri().path());
         // Nearly every request is one of these, and they are spared the router's allocations.
         if path == "/mcp" || path.starts_with("/mcp/") {
             streamable::endpoint(gate.clone(), arrival, request.map(axum::body::Body::new)).await

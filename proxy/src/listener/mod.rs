@@ -1,6 +1,8 @@
 //! The gate's port: TLS, HTTP/1.1 and HTTP/2.
 
+mod body;
 mod front;
+mod lobby;
 mod routes;
 mod urls;
 
@@ -8,14 +10,13 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    body::Body,
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
+pub use body::read_body;
 pub use front::{Arrival, ClientCertificate, Peer};
-use http::{StatusCode, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::Body as _;
+use http::header;
+use lobby::Lobby;
+
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::{
@@ -26,6 +27,7 @@ use hyper_util::{
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
@@ -36,9 +38,14 @@ use crate::{audit::Event, gate::GateRef, identity::Binding};
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// Also how long an idle HTTP/1.1 connection is kept.
 const HEADER_TIME: Duration = Duration::from_secs(120);
-const BODY_TIME: Duration = Duration::from_secs(60);
+
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 const LARGEST_HEAD: u32 = 32 * 1024;
+const MOST_STREAMS: u32 = 256;
+/// On one port. Fewer, if the system allows too few open files.
+const MOST_CONNECTIONS: u64 = 16_384;
+/// Of those, the ones on which no agent has proved itself yet.
+const MOST_STRANGERS: usize = 1024;
 
 struct Server {
     gate: GateRef,
@@ -51,8 +58,15 @@ struct Server {
 /// Serves until the gate stops, then gives calls that are under way a moment to finish.
 pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bool) -> anyhow::Result<()> {
     let mut http = auto::Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);
-    http.http2().timer(TokioTimer::new()).max_header_list_size(LARGEST_HEAD).keep_alive_interval(HEADER_TIME);
+    http.http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIME)
+        .max_buf_size(LARGEST_HEAD as usize);
+    http.http2()
+        .timer(TokioTimer::new())
+        .max_header_list_size(LARGEST_HEAD)
+        .max_concurrent_streams(MOST_STREAMS)
+        .keep_alive_interval(HEADER_TIME);
     let tls = if asks_for_certificates {
         gate.certificates.config_that_asks_clients()
     } else {
@@ -60,12 +74,33 @@ pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bo
     };
     let (tls, routes) = (Arc::new(tls?).into(), routes::routes(gate.clone(), asks_for_certificates));
     let server = Arc::new(Server { gate, tls, http, routes, asks_for_certificates });
+    // Each call under way also needs a connection to its debugger.
+    let most = (rlimit::increase_nofile_limit(2 * MOST_CONNECTIONS).unwrap_or(1024) / 2).min(MOST_CONNECTIONS)
+        as usize;
+    let (room, strangers) = (Arc::new(Semaphore::new(most)), Lobby::new(MOST_STRANGERS.min(most / 2)));
     let connections = GracefulShutdown::new();
     while let Some(accepted) = server.gate.stopping.run_until_cancelled(socket.accept()).await {
         match accepted {
-            Ok((stream, peer)) => {
-                drop(tokio::spawn(server.clone().connection(stream, peer, connections.watcher())))
-            }
+            Ok((stream, peer)) => match room.clone().try_acquire_owned() {
+                Ok(permit) => {
+                    let place = strangers.enter(peer.ip());
+                    let lost = place.lost.clone();
+                    tokio::spawn(lost.run_until_cancelled_owned(server.clone().connection(
+                        stream,
+                        peer,
+                        (place, permit),
+                        connections.watcher(),
+                    )));
+                    // One that has lost its place is closed before the next is taken.
+                    tokio::task::yield_now().await;
+                }
+                Err(_) => server.gate.audit.turned_away(
+                    Event::Connect,
+                    None,
+                    &format!("the gate has {most} connections, which is the most; close some clients"),
+                    peer.into(),
+                ),
+            },
             Err(error) => {
                 tracing::warn!("a connection could not be accepted: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -78,7 +113,13 @@ pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bo
 }
 
 impl Server {
-    async fn connection(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, watcher: Watcher) {
+    async fn connection(
+        self: Arc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        (place, _permit): (lobby::Place, OwnedSemaphorePermit),
+        watcher: Watcher,
+    ) {
         let _ = stream.set_nodelay(true);
         let handshake = self
             .gate
@@ -91,15 +132,16 @@ impl Server {
                 chain: chain.to_vec(),
             }))
         });
-        let shared = Arc::new((
-            self.clone(),
-            front::Connection { peer, asks_for_certificates: self.asks_for_certificates, certificate },
-        ));
+        let connection = Arc::new(front::Connection {
+            peer,
+            asks_for_certificates: self.asks_for_certificates,
+            certificate,
+            place: Some(place).into(),
+        });
         let service = hyper::service::service_fn(|request| {
-            let shared = shared.clone();
+            let (server, connection) = (self.clone(), connection.clone());
             // Boxed, or each idle connection would keep room for it.
             Box::pin(async move {
-                let (server, connection) = &*shared;
                 Ok::<_, Infallible>(front::admit(&server.gate, &server.routes, connection, request).await)
             })
         });
@@ -152,16 +194,4 @@ fn explain_handshake(error: &rustls::Error) -> String {
 pub fn json_response(value: &serde_json::Value) -> Response {
     ([(header::CONTENT_TYPE, "application/json"), (header::CACHE_CONTROL, "no-store")], value.to_string())
         .into_response()
-}
-
-pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, StatusCode> {
-    if body.size_hint().lower() > limit as u64 {
-        return Err(StatusCode::PAYLOAD_TOO_LARGE);
-    }
-    match timeout(BODY_TIME, Limited::new(body, limit).collect()).await {
-        Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(StatusCode::PAYLOAD_TOO_LARGE),
-        Ok(Err(_)) => Err(StatusCode::BAD_REQUEST),
-        Err(_) => Err(StatusCode::REQUEST_TIMEOUT),
-    }
 }

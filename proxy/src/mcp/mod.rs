@@ -3,6 +3,7 @@
 //! A transport turns bytes into a `message::Request`, and `Visit::answer` answers that, in whichever
 //! revision. `bridge` fits it to the client's; the upstream's is the business of `upstream::adapter`.
 
+mod account;
 mod approval;
 mod bridge;
 mod call;
@@ -61,11 +62,17 @@ struct Visit {
     line: Option<mpsc::Sender<Bytes>>,
     /// A modern request's headers, which repeat some arguments.
     mirrored: Option<http::HeaderMap>,
+    _held: Arc<account::Held>,
 }
 
 impl Visit {
-    fn new(gate: GateRef, caller: Caller, path_name: Option<&str>) -> Self {
-        let presence = gate.presences.of(&caller.agent);
+    fn new(
+        gate: GateRef,
+        caller: Caller,
+        presence: Arc<Presence>,
+        held: account::Held,
+        path_name: Option<&str>,
+    ) -> Self {
         presence.note_visit(caller.token_end());
         Self {
             role: gate.settings().role_of(&caller.agent),
@@ -76,6 +83,7 @@ impl Visit {
             sink: None,
             line: None,
             mirrored: None,
+            _held: held.into(),
             gate,
             caller,
             presence,
@@ -187,7 +195,7 @@ impl Visit {
     /// Counts a request against the role's rate, and refuses it while all agents are paused.
     fn throttle(&self, event: Event, name: &str, params: &Json) -> Result<(), RpcError> {
         let limit = self.role.calls_per_minute;
-        let Err(wait) = self.presence.count_call(limit) else {
+        let Err(wait) = self.presence.account.count_call(limit) else {
             return self.refuse_if_paused(event, name, params);
         };
         let seconds = wait.as_secs_f64().ceil().max(1.0);

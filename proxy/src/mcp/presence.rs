@@ -2,23 +2,21 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    num::NonZeroU32,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicI64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use breakgate_policy::Json;
 use bytes::Bytes;
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter, clock::Clock};
+
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::DropGuard;
 
-use super::{message::Client, output::Output};
+use super::{account::Account, message::Client, output::Output};
 use crate::{clock::Seconds, store::Agent, upstream::Questions};
 
 const MOST_REQUESTS_UNDERWAY: usize = 1024;
@@ -28,15 +26,12 @@ pub const MOST_KEPT: usize = 1024;
 #[derive(Default)]
 pub struct Presences {
     by_enrolment: Mutex<HashMap<String, Arc<Presence>>>,
-    by_account: Mutex<HashMap<String, Arc<Limiter>>>,
+    by_account: Mutex<HashMap<String, Arc<Account>>>,
 }
-
-type Limiter = Mutex<Option<(NonZeroU32, DefaultDirectRateLimiter)>>;
 
 #[derive(Default)]
 pub struct Presence {
-    /// Shared with its parent and its delegates.
-    limiter: Arc<Limiter>,
+    pub account: Arc<Account>,
     underway: Mutex<Vec<(RequestKey, oneshot::Sender<()>)>>,
     /// When the last of its tokens runs out. Its streams last until then, whichever token opened them.
     tokens_end: AtomicI64,
@@ -109,8 +104,8 @@ impl Presences {
     pub fn of(&self, agent: &Agent) -> Arc<Presence> {
         let mut all = self.by_enrolment.lock();
         all.get(&agent.id).cloned().unwrap_or_else(|| {
-            let limiter = self.by_account.lock().entry(agent.account.clone()).or_default().clone();
-            all.entry(agent.id.clone()).or_insert(Presence { limiter, ..Presence::default() }.into()).clone()
+            let account = self.by_account.lock().entry(agent.account.clone()).or_default().clone();
+            all.entry(agent.id.clone()).or_insert(Presence { account, ..Presence::default() }.into()).clone()
         })
     }
 
@@ -121,7 +116,7 @@ impl Presences {
 
     pub fn retain(&self, is_enrolled: impl Fn(&str) -> bool) {
         self.by_enrolment.lock().retain(|agent, _| is_enrolled(agent));
-        self.by_account.lock().retain(|_, limiter| Arc::strong_count(limiter) > 1);
+        self.by_account.lock().retain(|_, account| Arc::strong_count(account) > 1);
     }
 }
 
@@ -139,15 +134,6 @@ impl Presence {
 
     pub fn tokens_end(&self) -> Seconds {
         self.tokens_end.load(Relaxed)
-    }
-
-    /// Counts a call, or says how long to wait.
-    pub fn count_call(&self, per_minute: NonZeroU32) -> Result<(), Duration> {
-        let mut limiter = self.limiter.lock();
-        limiter.take_if(|(limit, _)| *limit != per_minute);
-        let (_, limiter) =
-            limiter.get_or_insert_with(|| (per_minute, RateLimiter::direct(Quota::per_minute(per_minute))));
-        limiter.check().map_err(|until| until.wait_time_from(limiter.clock().now()))
     }
 
     /// Notes a request, and returns what tells of its cancellation. It is forgotten once that is dropped.

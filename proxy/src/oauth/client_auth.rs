@@ -182,6 +182,11 @@ impl Assertion {
 pub struct UsedAssertions(Mutex<HashMap<String, HashMap<[u8; 32], Seconds>>>);
 
 impl UsedAssertions {
+    pub fn forget_spent(&self) {
+        let now = clock::now();
+        self.0.lock().retain(|_, used| used.values().any(|end| *end >= now));
+    }
+
     pub fn spend(&self, agent: &str, assertion: &Assertion) -> Result<(), Refusal> {
         let (mut all, now) = (self.0.lock(), clock::now());
         let used = all.entry(agent.to_owned()).or_default();

@@ -28,7 +28,7 @@ impl TokenRequest {
         if self.form.get("redirect_uri").is_some_and(|uri| uri != terms.redirect_uri) {
             return Err(Refusal::BadGrant("the redirect_uri is not the one that was authorized"));
         }
-        let must_prove = (grant.needs_dpop && self.arrival.certificate.is_none())
+        let must_prove = (grant.needs_dpop && self.arrival.certificate().is_none())
             || terms.client.needs_dpop
             || terms.wanted_key.is_some();
         if must_prove && !self.headers.contains_key(PROOF_HEADER) {

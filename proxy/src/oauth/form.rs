@@ -1,5 +1,7 @@
 //! The parameters of an OAuth request.
 
+use std::time::Duration;
+
 use axum::body::Body;
 use bytes::Bytes;
 
@@ -9,12 +11,13 @@ use crate::{
 };
 
 const LARGEST_BODY: usize = 32 * 1024;
+const BODY_TIME: Duration = Duration::from_secs(10);
 const MOST_PARAMETERS: usize = 64;
 
 pub async fn read_small_body(body: Body) -> Result<Bytes, Refusal> {
-    read_body(body, LARGEST_BODY)
+    read_body(body, LARGEST_BODY, BODY_TIME, |_| true)
         .await
-        .map_err(|_| Refusal::BadRequest("the body is over 32 KiB, or did not arrive"))
+        .map_err(|_| Refusal::BadRequest("the body is over 32 KiB, or did not arrive in 10 s"))
 }
 
 #[derive(Default)]

@@ -23,7 +23,7 @@ mod throttle;
 pub mod token;
 mod vouched;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 pub use client::{Client, Metadata};
 pub use client_auth::ASSERTION_TYPE;
@@ -46,6 +46,8 @@ pub const SCOPE: &str = "mcp";
 /// client id, and a sign-in in its form.
 #[derive(Default)]
 pub struct OAuth {
+    /// Requests wait here for the state, so that one whose client has gone leaves no work behind.
+    state_turn: Arc<tokio::sync::Mutex<()>>,
     documents: documents::Documents,
     assertions: client_auth::UsedAssertions,
     throttle: throttle::Throttle,
@@ -54,6 +56,10 @@ pub struct OAuth {
 }
 
 impl OAuth {
+    pub fn forget_spent_assertions(&self) {
+        self.assertions.forget_spent();
+    }
+
     /// Says so when a client got its token and then never came.
     pub fn report_unused_tokens(&self, gate: &crate::gate::Gate) {
         const WAIT: Seconds = 60;
@@ -75,8 +81,9 @@ async fn change_state<T: Send + 'static>(
     gate: &GateRef,
     change: impl FnOnce(&Store) -> anyhow::Result<T> + Send + 'static,
 ) -> Result<T, Refusal> {
-    let gate = gate.clone();
+    let (gate, turn) = (gate.clone(), gate.oauth.state_turn.clone().lock_owned().await);
     let work = move || {
+        let _turn = turn;
         let before = gate.store.own_changes();
         let outcome = change(&gate.store)?;
         if gate.store.own_changes() != before {

@@ -57,7 +57,10 @@ pub async fn token(
     };
     let mut response = match TokenRequest::read(gate.clone(), arrival, request).await {
         Ok(mut request) => match request.grant().await {
-            Ok(answer) => json_response(&answer),
+            Ok(answer) => {
+                request.arrival.note_agent();
+                json_response(&answer)
+            }
             Err(refusal) => refuse(refusal, request.agent.as_deref(), request.detail.as_deref()),
         },
         Err(refusal) => refuse(refusal, None, None),
@@ -84,7 +87,7 @@ impl TokenRequest {
     }
 
     async fn grant(&mut self) -> Result<Value, Refusal> {
-        match (self.form.get("grant_type"), self.arrival.certificate.clone()) {
+        match (self.form.get("grant_type"), self.arrival.certificate().cloned()) {
             (Some("client_credentials"), Some(certificate)) if !self.client.has_assertion() => {
                 self.by_certificate(&certificate).await
             }
@@ -110,7 +113,7 @@ impl TokenRequest {
                 return Ok(Some(certificate.clone()));
             }
             None if !self.headers.contains_key(PROOF_HEADER) => {
-                return Ok(self.arrival.certificate.as_ref().map(|certificate| certificate.binding.clone()));
+                return Ok(self.arrival.certificate().map(|certificate| certificate.binding.clone()));
             }
             _ => {}
         }

@@ -101,12 +101,12 @@ fn parse(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(address.ok()?, u16::from_str_radix(port, 16).ok()?))
 }
 
-pub fn handles(process: u32) -> Vec<u64> {
+pub fn handles(process: u32) -> impl Iterator<Item = u64> {
     let inode = |entry: io::Result<std::fs::DirEntry>| {
         let target = std::fs::read_link(entry.ok()?.path()).ok()?;
         target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
     };
-    std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().filter_map(inode).collect()
+    std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().filter_map(inode)
 }
 
 #[cfg(test)]
@@ -118,7 +118,7 @@ mod tests {
         // Enough for several datagrams. A machine without IPv6 gives fewer.
         let ours: Vec<_> =
             ["127.0.0.1:0", "[::1]:0"].repeat(200).iter().flat_map(std::net::TcpListener::bind).collect();
-        let own = handles(std::process::id());
+        let own: Vec<_> = handles(std::process::id()).collect();
         for table in [from_sock_diag().unwrap(), from_proc().unwrap()] {
             let is_shown = |address| {
                 table.iter().any(|socket| socket.address == address && own.contains(&socket.handle))

@@ -16,12 +16,12 @@ pub struct Listening {
 
 impl Listening {
     pub fn is_owned_by(&self, process: u32) -> bool {
-        platform::handles(process).contains(&self.handle)
+        platform::handles(process).any(|handle| handle == self.handle)
     }
 
     /// The sockets of one process.
     pub fn of_process(table: &[Self], process: u32) -> Vec<SocketAddr> {
-        let handles = platform::handles(process);
+        let handles: Vec<_> = platform::handles(process).collect();
         table.iter().filter(|socket| handles.contains(&socket.handle)).map(|socket| socket.address).collect()
     }
 }

@@ -14,6 +14,6 @@ pub fn listening() -> io::Result<Vec<Listening>> {
     Ok(tcp.map(|socket| Listening { address: socket.socket, handle: socket.process.pid.into() }).collect())
 }
 
-pub fn handles(process: u32) -> Vec<u64> {
-    vec![process.into()]
+pub fn handles(process: u32) -> impl Iterator<Item = u64> {
+    std::iter::once(process.into())
 }

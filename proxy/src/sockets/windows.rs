@@ -56,6 +56,6 @@ fn rows<const WORDS: usize>(family: u16) -> io::Result<Vec<[u32; WORDS]>> {
     }
 }
 
-pub fn handles(process: u32) -> Vec<u64> {
-    vec![process.into()]
+pub fn handles(process: u32) -> impl Iterator<Item = u64> {
+    std::iter::once(process.into())
 }

@@ -1,8 +1,12 @@
 //! Tool definitions as they were first seen.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{Store, select};
+
+/// Of one upstream, over all the lists that it has ever given.
+const MOST_TOOLS: u32 = 4096;
+const MOST_BYTES: u32 = 32 << 20;
 
 pub struct Pin {
     pub upstream: String,
@@ -29,9 +33,10 @@ impl Store {
                  AND NOT (?4 AND ?3 = definition)",
             )?;
             for (tool, definition) in tools {
-                record.execute(rusqlite::params![upstream, tool, definition, is_shared])?;
-            }
-            Ok(())
+                record.execute(rusqlite::params![upstream, tool, definition, is_shared])?; }
+let size = "SELECT count(*) <= ? AND total(length(definition)) + total(length(changed_to)) <= ? FROM pins WHERE upstream = ?";
+ensure!(db.query_row(size, rusqlite::params![MOST_TOOLS, MOST_BYTES, upstream], |row| row.get::<_, bool>(0))?, "it has listed over {MOST_TOOLS} tools, or {} MiB of them, in all; give it another name in the config to start over", MOST_BYTES >> 20);
+Ok(())
         })
     }
 

@@ -181,14 +181,14 @@ impl Inbox {
                 && watch.sink.try_send(question).is_ok()
                 && questions.insert(ours, sender).is_none()
         });
+        let refusal =
+            || Err(RpcError::new(code::METHOD_NOT_FOUND, "the gate passes this request to no client"));
+        // With no task, so that a server that asks and never reads ties up nothing.
+        let Some(asked) = asked else { return drop(self.outbox.try_send(wire::response(&id, &refusal()))) };
         let outbox = self.outbox.clone();
         tokio::spawn(async move {
-            let answered = async {
-                tokio::select! { answer = answer => answer.ok(), () = asked.as_ref()?.sink.closed() => None }
-            };
-            let refusal =
-                || Err(RpcError::new(code::METHOD_NOT_FOUND, "the gate passes this request to no client"));
-            outbox.send(wire::response(&id, &answered.await.unwrap_or_else(refusal))).await
+            let answer = tokio::select! { answer = answer => answer.ok(), () = asked.sink.closed() => None };
+            outbox.try_send(wire::response(&id, &answer.unwrap_or_else(refusal)))
         });
     }
 

@@ -1,6 +1,6 @@
 //! Making a call, and the calls that the gate makes of its own accord: `on_start`, and a profile's set-up.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use breakgate_policy::{Class, Json, Permit, SetUp, ToolCall};
 
@@ -10,6 +10,9 @@ use crate::{
     text::{cut, printable},
     wire::Outcome,
 };
+
+/// How long a call and its set-up may hold up their session once the call is cancelled. Then the session ends.
+const UNWATCHED_TIME: Duration = Duration::from_secs(10);
 
 /// Held by a call that has set-up steps, so that no other call comes between it and them.
 #[derive(Clone)]
@@ -34,6 +37,12 @@ impl Upstream {
     ) -> Result<Outcome, Failure> {
         if turn.0.is_none() {
             drop(session.setting_up.lock().await);
+        }
+        // The set-up that it waited for may have failed, and then the classes do not hold for this session.
+        if !session.is_alive() {
+            return Err(Failure::SessionGone);
+        }
+        if turn.0.is_none() {
             let answer = self.noting(session.call(recorded, view, extras).await);
             if recorded.permit().class() == Class::Host && !view.config.is_gate() {
                 self.recheck_tools(session.clone());
@@ -44,9 +53,18 @@ impl Upstream {
         let (upstream, session, view, recorded, extras) =
             (self.clone(), session.clone(), view.clone(), recorded.clone(), extras.clone());
         let turn = turn.clone();
+        let (_waits, caller) = tokio::sync::oneshot::channel::<()>();
         let task = tokio::spawn(async move {
             let _alone = turn;
-            upstream.call_and_set_up(&session, &view, &recorded, &extras).await
+            let overdue = async {
+                let _ = caller.await;
+                tokio::time::sleep(UNWATCHED_TIME).await;
+                session.abandon();
+            };
+            tokio::select! {
+            outcome = upstream.call_and_set_up(&session, &view, &recorded, &extras) => outcome,
+            () = overdue => Err(Failure::SessionGone),
+            }
         });
         self.noting(task.await.unwrap_or_else(|_| Err(Failure::Lost("the gate is stopping".into()))))
     }

@@ -9,7 +9,7 @@ mod rpc;
 pub use events::Messages;
 pub use lines::{Lines, TooLong};
 pub use pool::{Dial, Pool, Repeatable, Reply, SendError, send_once};
-pub use rpc::{Outcome, PeerMessage, RpcError, code, notification, request, response};
+pub use rpc::{Outcome, PeerMessage, RpcError, code, notification, request, response, response_around};
 
 /// The largest reply or event that is read.
 pub const LARGEST_REPLY: usize = 64 << 20;

@@ -28,6 +28,9 @@ use super::TooLong;
 /// Well under the five seconds after which common servers close an idle connection.
 const LONGEST_IDLE: Duration = Duration::from_secs(2);
 
+/// Each connection keeps a buffer that has grown to this.
+const LARGEST_READ: usize = 128 << 10;
+
 type Connection = SendRequest<Full<Bytes>>;
 type Idle = Mutex<Vec<(Connection, Instant)>>;
 
@@ -126,7 +129,8 @@ async fn first_exchange(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request<Full<Bytes>>,
 ) -> hyper::Result<(Response<Incoming>, Connection)> {
-    let (mut connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
+    let (mut connection, driver) =
+        http1::Builder::new().max_buf_size(LARGEST_READ).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(driver);
     Ok((connection.send_request(request).await?, connection))
 }

@@ -140,6 +140,13 @@ pub fn notification(method: &str, params: &Json) -> Bytes {
     })
 }
 
+/// The same as [`response`], in parts, so that a large result is not copied.
+pub fn response_around(id: &Json, result: Bytes) -> [Bytes; 3] {
+    let mut start = envelope(Some(id), 0);
+    start.extend_from_slice(br#","result":"#);
+    [start.into(), result, Bytes::from_static(b"}")]
+}
+
 pub fn response(id: &Json, outcome: &Outcome) -> Bytes {
     let mut out = envelope(Some(id), outcome.as_ref().map_or(0, Bytes::len));
     match outcome {

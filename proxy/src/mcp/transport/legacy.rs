@@ -57,9 +57,9 @@ fn start_session(mut visit: Visit) -> Response {
             }
             message = visit.next_for_session(&mut notices) => Some(message),
         };
-        Some((body::event("message", &message?), (visit, answers, notices)))
+        Some((message?, (visit, answers, notices)))
     });
-    body::event_stream(stream::iter([endpoint]).chain(messages))
+    body::event_stream(stream::iter([endpoint]).chain(messages.flat_map(body::as_event)))
 }
 
 async fn deliver(mut visit: Visit, head: Parts, body: Bytes) -> Result<Response, Rejection> {

@@ -15,6 +15,7 @@ use http::{HeaderMap, HeaderValue, StatusCode, header, request::Parts};
 
 use super::{
     Visit,
+    account::{MOST_HELD, REQUEST_COST},
     message::{self, Envelope, Malformed, Message},
 };
 use crate::{
@@ -26,6 +27,7 @@ use crate::{
 };
 
 pub const LARGEST_MESSAGE: usize = 4 << 20;
+const BODY_TIME: std::time::Duration = std::time::Duration::from_secs(60);
 
 struct Rejection(StatusCode, Box<Malformed>);
 
@@ -57,30 +59,52 @@ async fn admit(
         rejected.refusal.at_resource(&arrival.url, head.uri.path(), used_dpop)
     };
     let mut response = match caller {
-        Ok(caller) => match read_body(body, LARGEST_MESSAGE).await {
-            Ok(body) if let Err(refusal) = caller.body.check(&body) => {
-                refuse(Rejected { refusal, agent: Some(caller.agent) })
+        Ok(caller) => {
+            arrival.note_agent();
+            let presence = gate.presences.of(&caller.agent);
+            let mut held = presence.account.hold(0);
+            let body = match held.add(REQUEST_COST) {
+                true => read_body(body, LARGEST_MESSAGE, BODY_TIME, |size| held.add(size)).await,
+                false => Err(StatusCode::TOO_MANY_REQUESTS),
+            };
+            match body {
+                Ok(body) if let Err(refusal) = caller.body.check(&body) => {
+                    refuse(Rejected { refusal, agent: Some(caller.agent) })
+                }
+                body => {
+                    let (agent, visit) =
+                        (caller.agent.clone(), Visit::new(gate.clone(), caller, presence, held, name));
+                    let served = match body {
+                        // The same for a name that the agent is kept from as for one that there is not.
+                        _ if name.is_some_and(|name| !visit.reaches(name)) => Err(reject(
+                            StatusCode::NOT_FOUND,
+                            "no debugger of that name is open to this agent; the URL for all is /mcp",
+                        )),
+                        Ok(body) => serve(visit, head, body).await,
+                        Err(status @ StatusCode::PAYLOAD_TOO_LARGE) => Err(reject(
+                            status,
+                            format!("a message can be {} MiB at most", LARGEST_MESSAGE >> 20),
+                        )),
+                        Err(status @ StatusCode::TOO_MANY_REQUESTS) => Err(reject(
+                            status,
+                            format!(
+                                "this agent has {} MiB of requests, streams and unread replies; read or close some",
+                                MOST_HELD >> 20
+                            ),
+                        )),
+                        Err(status) => Err(reject(
+                            status,
+                            format!("the body did not arrive whole within {} s", BODY_TIME.as_secs()),
+                        )),
+                    };
+                    served.unwrap_or_else(|Rejection(status, malformed)| {
+                        gate.audit.malformed(&agent, &malformed.error.message);
+                        (status, body::json(wire::response(&malformed.id, &Err(malformed.error))))
+                            .into_response()
+                    })
+                }
             }
-            body => {
-                let (agent, visit) = (caller.agent.clone(), Visit::new(gate.clone(), caller, name));
-                let served = match body {
-                    // The same for a name that the agent is kept from as for one that there is not.
-                    _ if name.is_some_and(|name| !visit.reaches(name)) => Err(reject(
-                        StatusCode::NOT_FOUND,
-                        "no debugger of that name is open to this agent; the URL for all is /mcp",
-                    )),
-                    Ok(body) => serve(visit, head, body).await,
-                    Err(status @ StatusCode::PAYLOAD_TOO_LARGE) => {
-                        Err(reject(status, format!("a message can be {} MiB at most", LARGEST_MESSAGE >> 20)))
-                    }
-                    Err(status) => Err(reject(status, "the body did not arrive whole")),
-                };
-                served.unwrap_or_else(|Rejection(status, malformed)| {
-                    gate.audit.malformed(&agent, &malformed.error.message);
-                    (status, body::json(wire::response(&malformed.id, &Err(malformed.error)))).into_response()
-                })
-            }
-        },
+        }
         Err(rejected) => refuse(rejected),
     };
     response.headers_mut().extend(nonce.map(|nonce| (NONCE_HEADER, nonce)));

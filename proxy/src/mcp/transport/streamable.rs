@@ -11,18 +11,22 @@ use futures_util::{StreamExt, stream};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, request::Parts};
 use tokio_util::sync::CancellationToken;
 
-use super::{Rejection, admit, body, receive, reject, underway::Underway};
+use super::{
+    Rejection, admit, body, receive, reject,
+    underway::{Heard, Underway},
+};
 use crate::{
     gate::GateRef,
     listener::Arrival,
     mcp::{
         Visit,
+        account::REQUEST_COST,
         message::{self, Client},
         presence::SessionState,
     },
     protocol::{Asks, Revision, SESSION_HEADER, VERSION_HEADER},
     secret::{base64, random_id, sha256},
-    wire::code,
+    wire::{self, code},
 };
 
 /// An answer that takes longer than this is sent as a stream, which can be kept alive.
@@ -134,9 +138,12 @@ async fn respond(mut visit: Visit, request: message::Request, headers: HeaderMap
     let is_modern = visit.client.revision.is_modern();
     let mut underway = Underway::start(visit, request, takes_stream);
     let mut response = match tokio::time::timeout(QUICK_ANSWER, underway.next()).await {
-        Ok(Some(answer)) if underway.is_answered() => {
-            let mut response = body::json(answer);
-            *response.status_mut() = match underway.error_code.filter(|_| is_modern) {
+        Ok(Some(Heard::Response(Ok(result)))) if result.len() >= REQUEST_COST => {
+            body::json_in_parts(wire::response_around(&underway.id, underway.account.until_read(result)))
+        }
+        Ok(Some(Heard::Response(outcome))) => {
+            let mut response = body::json(wire::response(&underway.id, &outcome));
+            *response.status_mut() = match outcome.err().map(|error| error.code).filter(|_| is_modern) {
                 Some(code::METHOD_NOT_FOUND) => StatusCode::NOT_FOUND,
                 Some(code::HEADER_MISMATCH | code::MISSING_CAPABILITY) => StatusCode::BAD_REQUEST,
                 _ => StatusCode::OK,
@@ -144,7 +151,8 @@ async fn respond(mut visit: Visit, request: message::Request, headers: HeaderMap
             response
         }
         first => {
-            let messages = stream::iter(first.ok().flatten()).chain(underway.into_stream());
+            let messages = stream::iter(first.ok().flatten().map(|heard| underway.message(heard)))
+                .chain(underway.into_stream());
             if takes_stream { body::message_stream(messages) } else { body::padded_json(messages) }
         }
     };

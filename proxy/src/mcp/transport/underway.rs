@@ -1,6 +1,6 @@
 //! A request that is being answered: what its client hears meanwhile, and then its response.
 
-use std::pin::Pin;
+use std::{pin::Pin, sync::Arc};
 
 use breakgate_policy::Json;
 use bytes::Bytes;
@@ -9,23 +9,26 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    mcp::{Visit, message::Request, presence::RequestKey},
-    wire::{self, RpcError, code},
+    mcp::{Visit, account::Account, message::Request, presence::RequestKey},
+    wire::{self, Outcome, RpcError, code},
 };
 
 const MOST_UNREAD_EVENTS: usize = 256;
 
-/// A response, and its error's code if it is one.
-type Answer = (Bytes, Option<i64>);
+pub enum Heard {
+    Event(Bytes),
+    Response(Outcome),
+}
 
 pub struct Underway {
     /// `None` once it has been given.
-    answer: Option<Pin<Box<dyn Future<Output = Answer> + Send>>>,
+    answer: Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>,
     events: mpsc::Receiver<Bytes>,
     /// In the modern revision, hanging up cancels. Before it, a lost connection is no cancellation, and a
     /// debugger that is stopped mid-command is in no known state.
     ends_with_connection: bool,
-    pub error_code: Option<i64>,
+    pub id: Json,
+    pub account: Arc<Account>,
 }
 
 impl Underway {
@@ -34,11 +37,9 @@ impl Underway {
         let (sink, events) = mpsc::channel(MOST_UNREAD_EVENTS);
         (visit.sink, visit.line) = (takes_stream.then(|| sink.clone()), Some(sink));
         let ends_with_connection = visit.client.revision.is_modern();
+        let (own_id, account) = (id.clone(), visit.presence.account.clone());
         let answer = async move {
-            let outcome = match visit
-                .presence
-                .begin(RequestKey { session: visit.session.clone(), id: id.clone() })
-            {
+            match visit.presence.begin(RequestKey { session: visit.session.clone(), id: id.clone() }) {
                 Ok(cancelled) => tokio::select! {
                     biased;
                     refusal = visit.gate.identity.taken_back(&visit.caller) => Err(RpcError::new(code::REFUSED, refusal.to_string())),
@@ -46,47 +47,50 @@ impl Underway {
                     outcome = visit.answer(&id, method, &carried) => outcome,
                 },
                 Err(too_many) => Err(RpcError::new(code::REFUSED, too_many)),
-            };
-            (wire::response(&id, &outcome), outcome.err().map(|error| error.code))
+            }
         };
-        Self { answer: Some(Box::pin(answer)), events, ends_with_connection, error_code: None }
+        Self { answer: Some(Box::pin(answer)), events, ends_with_connection, id: own_id, account }
     }
 
-    pub fn is_answered(&self) -> bool {
-        self.answer.is_none()
+    pub fn message(&self, heard: Heard) -> Bytes {
+        match heard {
+            Heard::Event(event) => event,
+            Heard::Response(outcome) => self.account.until_read(wire::response(&self.id, &outcome)),
+        }
     }
 
-    pub async fn next(&mut self) -> Option<Bytes> {
+    pub async fn next(&mut self) -> Option<Heard> {
         let answer = self.answer.as_mut()?;
 
         let answer = tokio::select! {
             biased;
-            Some(event) = self.events.recv() => return Some(event),
+            Some(event) = self.events.recv() => return Some(Heard::Event(event)),
             answer = answer => answer,
         };
         // What came just before the response still goes first.
         if let Ok(event) = self.events.try_recv() {
             self.answer = Some(Box::pin(std::future::ready(answer)));
-            return Some(event);
+            return Some(Heard::Event(event));
         }
-        (self.answer, self.error_code) = (None, answer.1);
-        Some(answer.0)
+        self.answer = None;
+        Some(Heard::Response(answer))
     }
 
     /// The request goes on in a task of its own. Otherwise a client could stop reading, and so choose the moment
     /// at which an approved call runs.
     pub fn into_stream(mut self) -> impl Stream<Item = Bytes> {
         if let Some(answer) = self.answer.take() {
-            let task = AbortOnDropHandle::new(tokio::spawn(answer));
-            let failed = || {
-                (
-                    wire::response(&Json::Null, &Err(RpcError::new(code::INTERNAL_ERROR, "the gate failed"))),
-                    None,
-                )
-            };
+            let account = self.account.clone();
+            let task = AbortOnDropHandle::new(tokio::spawn(async move {
+                answer.await.map(|result| account.until_read(result))
+            }));
+            let failed = || Err(RpcError::new(code::INTERNAL_ERROR, "the gate failed"));
             self.answer = Some(Box::pin(async move { task.await.unwrap_or_else(|_| failed()) }));
         }
-        stream::unfold(self, |mut underway| async { Some((underway.next().await?, underway)) })
+        stream::unfold(self, |mut underway| async {
+            let heard = underway.next().await?;
+            Some((underway.message(heard), underway))
+        })
     }
 }
 
