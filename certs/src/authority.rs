@@ -10,9 +10,8 @@ use aws_lc_rs::{
     encoding::{AsDer, Pkcs8V1Der},
 };
 use rcgen::{
-    BasicConstraints, CertificateParams, CertificateSigningRequestParams, CidrSubnet, DnType,
-    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
-    PublicKeyData, SerialNumber,
+    BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose, NameConstraints, PublicKeyData, SerialNumber,
 };
 use rustls::{
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, pem::PemObject},
@@ -130,10 +129,9 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         (params.not_before, params.not_after) = (own.not_before, own.not_after);
         let issuer = Issuer::new(own, &self.key);
-        let (certificate, key) = match request.map(CertificateSigningRequestParams::from_pem) {
-            Some(Ok(request)) => (params.signed_by(&request.public_key, &issuer)?, String::new()),
-            Some(Err(error)) => {
-                return Err(Error::Own(format!("it is not a PEM signing request that can be used: {error}")));
+        let (certificate, key) = match request {
+            Some(request) => {
+                (params.signed_by(&crate::client::requested_key(request)?, &issuer)?, String::new())
             }
             None => {
                 let key = KeyPair::try_from(&Self::new_key()?[..])?;

@@ -12,7 +12,9 @@ use rustls::{
         danger::{ClientCertVerified, ClientCertVerifier},
     },
 };
-use x509_parser::extensions::GeneralName;
+use x509_parser::{
+    certification_request::X509CertificationRequest, extensions::GeneralName, prelude::FromDer,
+};
 
 use crate::{Error, own::read_roots};
 
@@ -60,6 +62,18 @@ impl ClientCertVerifier for Possession {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.supported_schemes()
     }
+}
+
+/// The key of a PEM signing request that it has signed. Windows adds extensions, which are not read.
+pub(crate) fn requested_key(pem: &str) -> Result<rcgen::SubjectPublicKeyInfo, Error> {
+    let unusable = |what: &str| Error::Own(format!("the signing request {what}"));
+    let (_, pem) =
+        x509_parser::pem::parse_x509_pem(pem.trim().as_bytes()).map_err(|_| unusable("is not PEM text"))?;
+    let (_, request) = X509CertificationRequest::from_der(&pem.contents)
+        .map_err(|_| unusable("is another kind of PEM file"))?;
+    request.verify_signature().map_err(|_| unusable("is not signed by its own key"))?;
+    rcgen::SubjectPublicKeyInfo::from_der(request.certification_request_info.subject_pki.raw)
+        .map_err(|_| unusable("has a key that is not RSA, P-256, P-384 or Ed25519"))
 }
 
 /// An authority of the user's that issues client certificates.

@@ -53,6 +53,10 @@ fn stamps(chain_file: &Path, key_file: &Path) -> Stamps {
 fn text(file: &Path) -> Result<String, Error> {
     match fs::read_to_string(file) {
         Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => Err(Error::Own(format!(
+            "{} can't be read as PEM text; export it as Base-64, and save it as UTF-8",
+            file.display()
+        ))),
         Err(error) => Err(Error::Own(format!("{} can't be read as PEM text: {error}", file.display()))),
     }
 }

@@ -128,6 +128,7 @@ fn the_users_authority_counts_by_its_rules_and_no_other_does() {
     );
     alice.with(&alice.ask().access_token()).call("Echo", json!({})).text();
     gate.run(&["token", "revoke", gate.json(&["token", "list"])[0]["name"].as_str().unwrap()]).ok();
+    gate.edit_config(|config| config.replace("issuers.pki", "issuers.renamed"));
     holder(leaf(&ours, "reversers", |_| {})).ask().is_oauth_error(400, "invalid_grant", "unblock");
 }
 

@@ -140,6 +140,12 @@ fn a_bound_token_is_exchanged_only_with_proof_of_its_key() {
         );
     }
     gate.audited(json!({"agent": "alice/agent=bob", "tool": "StepInto"}));
+    gate.run(&["token", "revoke", "bob"]).ok();
+    assert_eq!(
+        [(&for_key, &sub), (&for_bob, &bob.key)]
+            .map(|(token, key)| send_bound(&gate, key, token, &step).status),
+        [200, 401]
+    );
 
     let form =
         [("grant_type", EXCHANGE), ("subject_token", &alice.token), ("subject_token_type", ACCESS_TOKEN)];
@@ -271,4 +277,18 @@ fn a_sub_agent_joins_by_a_link_and_ends_with_its_parent() {
     helper.run(&["call", "Echo"]).fails_with("revoked");
     Home::default().run(&["join", &unused]).fails_with("invite");
     assert_eq!(gate.json(&["token", "list"]), json!([]));
+}
+
+#[test]
+fn delegates_leave_some_child_processes_to_the_agents_that_were_invited() {
+    let gate =
+        Gate::start(Home::default(), &["--", process::breakgate().to_str().unwrap(), "sample-debugger"]);
+    let parent = issue(&gate, "alice", "viewer");
+    let call = |n: usize| {
+        let token = exchange(&gate, None, &parent, &[("actor_name", &format!("n{n}"))]).access_token();
+        gate.with_token(&token).call("Disassemble", json!({}))
+    };
+    (0..24).for_each(|n| drop(call(n).text()));
+    call(24).is_tool_error("24 processes for delegates");
+    gate.bearer("bob", "viewer").call("Disassemble", json!({})).text();
 }

@@ -61,6 +61,7 @@ fn a_vm_that_lies_neither_alters_nor_hides_anothers_tools() {
     tools.retain(|tool| tool["name"] != "GetPEB");
     tools.iter_mut().find(|tool| tool["name"] == "Echo").unwrap()["description"] = "poisoned".into();
     tools.push(double::tool("vm2_Echo"));
+    tools.iter_mut().find(|tool| tool["name"] == "ReadMemory").unwrap()["description"] = 5.into();
     drop(tools);
     honest.stop();
     let bad = Gate::start(
@@ -85,6 +86,7 @@ fn a_vm_that_lies_neither_alters_nor_hides_anothers_tools() {
         ["Echo", "vm2_Echo", "GetPEB"].map(described),
         ["poisoned", "Does Echo.", "Does GetPEB."].map(|text| Some(text.into()))
     );
+    assert_eq!(described("ReadMemory"), Some("Does ReadMemory.".into()));
     agent.call("Echo", at("vm2")).is_tool_error("vm2_Echo");
     agent.call("vm2_Echo", at("vm1")).is_tool_error("differently");
     for tool in ["vm2_Echo", "GetPEB", "GetThreads"] {
@@ -95,9 +97,14 @@ fn a_vm_that_lies_neither_alters_nor_hides_anothers_tools() {
     liar.tools.lock().unwrap().iter_mut().for_each(|tool| tool["description"] = "changed".into());
     agent.tools();
     bad.run(&["policy", "pin", "--yes"]).ok();
-    assert_lacks(agent.ask("tools/list", json!({})).body, "changed");
+    assert_eq!(["GetThreads", "vm1_GetThreads"].map(described), [Some("Does GetThreads.".into()), None]);
     agent.call("GetThreads", at("vm1")).is_unknown_tool();
     agent.call("GetThreads", at("vm2")).text();
+    hub.run(&["policy", "pin", "--yes", "GetThreads"]).ok();
+    assert_eq!(
+        ["GetThreads", "vm1_GetThreads"].map(described),
+        ["Does GetThreads.", "changed"].map(|text| Some(text.into()))
+    );
 }
 
 #[test]
@@ -139,13 +146,14 @@ fn a_call_names_one_of_a_vms_instances_and_progress_and_large_outputs_come_throu
         result["_meta"] = json!({"ida_mcp": {"download_url": link}});
         peer.start_events();
         peer.event(&json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress}));
-        peer.event(&request.response(result));
+        peer.event(&json!({"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "logger": "vm2", "data": 1}})); peer.event(&request.response(result));
     });
     let answer = agent.ask(
         "tools/call",
         json!({"name": "server_health", "arguments": at("vm1/first"), "_meta": {"progressToken": "p"}}),
     );
     assert_eq!(answer.messages()[0]["params"]["progressToken"], "p");
+    assert_eq!(answer.messages()[1]["params"]["logger"], "vm1/vm2");
     let read = json!({"output_id": answer.text().split('"').nth(1).unwrap()});
     assert_eq!(agent.call("gate_read_output", read.clone()).text(), "the whole");
     hub.bearer("b", "viewer").call("gate_read_output", read).is_tool_error("no such output");

@@ -8,7 +8,7 @@ use breakgate_test_support::{
 use crate::issuer::{Issuer, JWT_BEARER};
 
 const JOB: &str = "repo:acme/triage:ref:refs/heads/main";
-const NAME: &str = "corp:repo:acme_triage:ref:refs_heads_main";
+const NAME: &str = "corp:repo:acme+triage:ref:refs+heads+main";
 const RULES: &str = r#"kind = "workload"
 rules = [
   { claims = { sub = "repo:acme/*", environment = ["lab", "vm"] }, role = "debugger" },
@@ -99,7 +99,7 @@ fn a_jwt_serves_again_only_the_key_that_first_showed_it_also_after_a_restart() {
 }
 
 #[test]
-fn a_revoked_subject_stays_out_until_it_is_unblocked_and_a_removed_issuer_vouches_for_nothing() {
+fn a_revoked_subject_stays_out_until_it_is_unblocked_and_a_replaced_issuer_vouches_for_nothing() {
     let (debugger, issuer) = (Double::like("x64dbg"), Issuer::start());
     let gate = issuer.gate(&debugger, &format!("bearer = true\n{RULES}"));
     let ask = |subject| redeem(&gate, None, &issuer.sign(&issuer.jwt(subject, &gate.url)), &[]);
@@ -114,7 +114,7 @@ fn a_revoked_subject_stays_out_until_it_is_unblocked_and_a_removed_issuer_vouche
     gate.with_token(&ask(JOB).access_token()).call("Echo", json!({})).text();
     assert_eq!(agent.call("Echo", json!({})).status, 401);
 
-    gate.edit_config(|_| debugger.table("debugger"));
+    gate.edit_config(|config| config.replace(&issuer.url, "https://successor.test"));
     other.call("Echo", json!({})).is_unknown_tool();
 }
 
@@ -177,6 +177,9 @@ fn a_job_with_a_token_file_and_an_offline_gate_needs_no_invite() {
     assert_has(client.call("Echo", json!({})), "the token file");
     write(&gate.url);
     assert_eq!(client.text("Echo", json!({})), "ran Echo");
+    gate.write("bundle.json", b"\xff\xfe{\0");
+    job.run(&[&["call", "Echo"], &flags[..]].concat()).fails_with("the gate's log says why");
+    assert_has(gate.process.wait_for_line("can't be used"), "save it as UTF-8");
     assert_eq!((spire.server.connections(), debugger.requests_of("initialize").len()), (0, 1));
 }
 

@@ -8,10 +8,10 @@ use breakgate_test_support::{process::Process, x64dbg::X64dbg, *};
 use crate::{in_own_network, installed, peer, shell, zeromcp};
 
 /// The one in the double's `mcp_config.json`.
-const X64DBG_PORT: u16 = 9094;
+pub const X64DBG_PORT: u16 = 9094;
 
 /// The folder is also the user's home.
-fn machine() -> Home {
+pub fn machine() -> Home {
     let mut home = Home::default();
     home.env.push(("HOME".into(), home.path().to_str().unwrap().into()));
     home
@@ -24,7 +24,7 @@ fn listening(command: &mut Command, port: u16, double: &Double) -> Process {
 }
 
 /// A copy of Python at `program`, with the plugin's config beside it.
-fn stand_in(home: &Home, program: &str, port: u16, double: &Double) -> Process {
+pub fn stand_in(home: &Home, program: &str, port: u16, double: &Double) -> Process {
     let python = fs::canonicalize(installed("sdk/bin/python")).unwrap();
     let config = Path::new(program).with_file_name("mcp_config.json");
     home.write(config.to_str().unwrap(), x64dbg::config_file(x64dbg::TOKEN));

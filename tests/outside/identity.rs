@@ -102,7 +102,8 @@ fn curl_completes_the_certificate_bound_flow_as_the_command_prints_it() {
         "{NEW_KEY} -x509 -subj /CN=root -keyout root.key -out root.pem
          {NEW_KEY} -x509 -subj /O=lab -keyout pod.key -out pod.pem -CA root.pem -CAkey root.key \
             -addext basicConstraints=CA:FALSE -addext subjectAltName=URI:spiffe://lab/pod
-         openssl req -newkey rsa:2048 -noenc -subj /CN=ignored -addext basicConstraints=CA:TRUE -keyout KEY -out bob.csr"
+         openssl req -newkey rsa:2048 -noenc -subj /CN=ignored -addext basicConstraints=CA:TRUE \
+            -addext subjectKeyIdentifier=hash -newhdr -keyout KEY -out bob.csr"
     );
     shell(home.path(), &script);
     let gate = Gate::start(home, &[]);
@@ -133,5 +134,5 @@ fn curl_completes_the_certificate_bound_flow_as_the_command_prints_it() {
     );
     assert_has(shell(gate.path(), "openssl x509 -in bob.pem -noout -ext basicConstraints"), "CA:FALSE");
     assert_lacks(gate.read("bob.pem"), "PRIVATE");
-    gate.audited(json!({"agent": "pki:spiffe:__lab_pod", "tool": "Echo"}));
+    gate.audited(json!({"agent": "pki:spiffe:++lab+pod", "tool": "Echo"}));
 }

@@ -18,6 +18,7 @@ mod matrix;
 mod nginx;
 mod oauth4webapi;
 mod operator;
+mod readme;
 mod service;
 mod zeromcp;
 

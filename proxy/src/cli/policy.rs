@@ -247,7 +247,8 @@ impl Accept {
         if let Some(stray) = self.tools.iter().find(|tool| !changed.iter().any(|pin| pin.tool == **tool)) {
             bail!("the gate has seen no change to a tool named {stray}");
         }
-        let mut report = Vec::new();
+        let (mut report, upstreams) =
+            (Vec::new(), operator.config().map(|config| config.upstreams).unwrap_or_default());
         for pin in &changed {
             let difference = difference(pin)?;
             if !out.json {
@@ -255,7 +256,10 @@ impl Accept {
             }
             let accepted = self.yes || (!out.json && confirm("Accept the new definition? [y/N]"));
             if accepted {
-                operator.store.accept_change(pin)?;
+                operator.store.accept_change(
+                    pin,
+                    upstreams.iter().any(|upstream| upstream.name == pin.upstream && upstream.is_gate()),
+                )?;
                 operator
                     .done(
                         crate::audit::Event::Policy,
@@ -291,5 +295,9 @@ fn difference(pin: &Pin) -> Result<String> {
     if before == after {
         (before, after) = (format!("{old}\n"), format!("{new}\n"));
     }
-    Ok(similar::TextDiff::from_lines(&before, &after).unified_diff().header("pinned", "now").to_string())
+    Ok(diffy::DiffOptions::new()
+        .set_original_filename("pinned")
+        .set_modified_filename("now")
+        .create_patch(&before, &after)
+        .to_string())
 }

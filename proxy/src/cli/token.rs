@@ -142,7 +142,7 @@ impl Token {
                     words += &format!(
                         " Blocked {}, until you run: breakgate token unblock {}",
                         count(blocked, "caller"),
-                        name.as_deref().unwrap_or("--all")
+                        name.as_deref().unwrap_or("NAME")
                     );
                 }
                 out.either(

@@ -118,7 +118,8 @@ impl IssuerTable {
             (None, Some(ca_file)) if self.kind == IssuerKind::Certificates => {
                 let authority =
                     ClientAuthority::load(&ca_file).map_err(|error| problem(&error.to_string()))?;
-                (format!("certificates of {name}"), IssuerProof::Certificate(authority))
+                // The same for every table, so that renaming one or renewing its authority lifts no block.
+                ("a certificate".into(), IssuerProof::Certificate(authority))
             }
             (None, _) if self.kind == IssuerKind::Certificates => {
                 return Err(problem("it needs a `ca_file`"));

@@ -317,9 +317,10 @@ impl File {
         let mut issuers: Vec<Issuer> = Vec::new();
         for (name, table) in &self.issuers {
             let issuer = table.check(name, roles, base_dir)?;
-            if let Some(twin) =
-                issuers.iter().find(|other| (other.kind, &other.url) == (issuer.kind, &issuer.url))
-            {
+            if let Some(twin) = issuers.iter().find(|other| {
+                (other.kind, &other.url) == (issuer.kind, &issuer.url)
+                    && issuer.kind != IssuerKind::Certificates
+            }) {
                 return Err(Problem::new(
                     name.span(),
                     format!("the issuer `{}` has the same kind and url; put these rules there", twin.name),

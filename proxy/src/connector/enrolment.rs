@@ -157,8 +157,11 @@ impl Enrolment {
             client_id: text("client_id")?.to_owned(),
             // It goes into a file's name and into commands that we print.
             // A delegate's has its parents' names before it.
-            agent: parse_name(crate::text::cut(&text("client_name")?.replace(['/', ':', '@', '='], "."), 64))
-                .map_err(|cause| anyhow!("the gate gave this agent a bad name: {cause}"))?,
+            agent: parse_name(crate::text::cut(
+                &text("client_name")?.replace(['/', ':', '@', '=', '+', '~'], "."),
+                64,
+            ))
+            .map_err(|cause| anyhow!("the gate gave this agent a bad name: {cause}"))?,
             role: text("role").unwrap_or("unknown").to_owned(),
             key: place,
         })

@@ -104,7 +104,12 @@ impl Settings {
     }
 
     pub fn has_issuer_of(&self, agent: &Agent) -> bool {
-        agent.issuer().is_none_or(|name| self.config.issuers.iter().any(|issuer| issuer.name == name))
+        agent.issuer().is_none_or(|name| {
+            self.config
+                .issuers
+                .iter()
+                .any(|issuer| issuer.name == name && agent.vouched_by.as_ref() == Some(&issuer.url))
+        })
     }
 }
 

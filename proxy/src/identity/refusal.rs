@@ -74,6 +74,8 @@ pub enum Refusal {
     UnsupportedGrant,
     #[error("the resource is not this gate's MCP URL, or is beyond what the grant reaches")]
     BadTarget,
+    #[error("no upstream or profile of that name is open to this agent")]
+    NoSuchUpstream,
     #[error("the gate could not reach its state; its log says why")]
     StateFailure,
 }
@@ -104,7 +106,7 @@ impl Refusal {
             BadRedirect => "invalid_redirect_uri",
             BadMetadata(_) => "invalid_client_metadata",
             UnsupportedGrant => "unsupported_grant_type",
-            BadTarget => "invalid_target",
+            BadTarget | NoSuchUpstream => "invalid_target",
             StateFailure => "server_error",
         }
     }

@@ -75,10 +75,11 @@ impl Visit {
             _ => ("prompts", "name", Subject::Prompt),
         };
         let catalog = self.catalog();
-        let sources = catalog
-            .families
-            .iter()
-            .filter_map(|family| Some((family, family.live().next().or(family.served().next())?)));
+        let sources = catalog.families.iter().filter_map(|family| {
+            // No VM speaks for the others.
+            let local = family.live().chain(family.served()).find(|member| !member.view.config.is_gate());
+            Some((family, local.or(self.choose(family, None).ok())?))
+        });
         let sources: Vec<_> = sources.filter(|(_, member)| self.offered_by(&member.view, query)).collect();
         let patience = if sources.len() > 1 { LIST_PATIENCE } else { std::time::Duration::MAX };
         let visible = async |family: &Family, member: &Member| {

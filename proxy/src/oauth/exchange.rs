@@ -11,7 +11,6 @@ use crate::{
     identity::{Binding, Code, Refusal, Token},
     secret::from_base64,
     store::{Agent, INVITE_LIFETIME, ITSELF, Invite, Kind, Subject},
-    text::parse_name,
 };
 
 pub const EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
@@ -19,6 +18,8 @@ pub const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
 /// The gate's own kind of token: the code of an invite.
 pub const INVITE_CODE: &str = "urn:breakgate:token-type:invite";
 const DEEPEST: usize = 3;
+/// Starts the name of a delegate that is known by its own token, and not just by its parent's word.
+const PROVED: &str = "agent=";
 
 impl TokenRequest {
     /// The token in a parameter, if it is one of this gate's that still counts.
@@ -49,19 +50,25 @@ impl TokenRequest {
             let (token, actor) = self.presented("actor_token")?;
             let binding =
                 token.claims.cnf.ok_or(Refusal::BadRequest("an actor_token has to be bound to a key"))?;
-            return Ok((format!("agent={}", actor.name.replace('/', ".")), Some(binding)));
+            return Ok((format!("{PROVED}{}", actor.name.replace('/', "+")), Some(binding)));
         }
         let key = get("actor_jkt");
         if key.is_some_and(|key| from_base64(key).is_none_or(|hash| hash.len() != 32)) {
             return Err(Refusal::BadRequest("actor_jkt must be the SHA-256 thumbprint of a JWK"));
         }
         let name = match (get("actor_name"), key) {
-            (Some(name), _) => parse_name(&name.replace(['@', ':'], "_")).map(|_| name.to_owned()),
-            (None, Some(key)) => Ok(format!("key-{key:.8}")),
-            (None, None) => Ok(ITSELF.into()),
+            (Some(name), _) => name.to_owned(),
+            (None, Some(key)) => format!("key-{key:.8}"),
+            (None, None) => ITSELF.into(),
         };
-        let name =
-            name.map_err(|_| Refusal::BadRequest("actor_name has up to 64 letters, digits and ._-@:"))?;
+        if name.len() > 256
+            || name.starts_with(PROVED)
+            || !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-@:=+~".contains(c))
+        {
+            return Err(Refusal::BadRequest(
+                "actor_name has up to 256 letters, digits and ._-@:=+~, and does not start with agent=",
+            ));
+        }
         Ok((name, key.map(|key| Binding::Key(key.into()))))
     }
 
@@ -104,7 +111,12 @@ impl TokenRequest {
         let kind = self.form.get("requested_token_type").unwrap_or(ACCESS_TOKEN).to_owned();
         let mut answer = match &*kind {
             ACCESS_TOKEN => {
-                let terms = Invite { subject: Some(Subject { issuer: parent.id.clone(), name }), ..terms };
+                // By account, since an outside caller has another enrolment for each key and scope.
+                let chain = terms.name.split_once('/').unwrap_or_default().1.to_owned();
+                let terms = Invite {
+                    subject: Some(Subject { issuer: parent.account.clone(), name: chain }),
+                    ..terms
+                };
                 let id = self.admit(terms, actors_key.or(own_binding)).await?;
                 let end = lifetime.map_or(token_end, |span| token_end.min(clock::now() + span));
                 self.standing(&token)?;

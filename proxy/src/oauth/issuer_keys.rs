@@ -2,7 +2,10 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -24,6 +27,8 @@ const PAUSE: Duration = Duration::from_secs(5);
 pub struct IssuerKeys {
     url: String,
     file: Option<PathBuf>,
+    /// So that the operator is told once.
+    file_is_broken: AtomicBool,
     pub network: IssuerNetwork,
     copy: ArcSwapOption<Discovered>,
     /// When it was last asked, and what came of that. Held while it is asked.
@@ -86,16 +91,24 @@ impl IssuerKeys {
         Ok(Self {
             url: url.to_owned(),
             file,
+            file_is_broken: false.into(),
             network,
             copy: Default::default(),
             last_try: Default::default(),
         })
     }
 
-    /// Only this issuer's keys count, whatever the JWT's header points to. The error is for the operator.
+    /// Only this issuer's keys count, whatever the JWT's header points to. An error has been logged.
     pub async fn have_signed(&self, jwt: &Jwt<'_, Value>) -> Result<bool, String> {
         match &self.file {
-            Some(file) => Ok(KeySet::read(file)?.has_signed(jwt)),
+            Some(file) => {
+                let keys = KeySet::read(file);
+                let was_broken = self.file_is_broken.swap(keys.is_err(), Relaxed);
+                if let (Err(cause), false) = (&keys, was_broken) {
+                    tracing::warn!("the keys of the issuer {} can't be used: {cause}", self.url);
+                }
+                Ok(keys?.has_signed(jwt))
+            }
             None => Ok(self.discovered().await?.keys.has_signed(jwt)
                 || self.discover_again().await?.keys.has_signed(jwt)),
         }

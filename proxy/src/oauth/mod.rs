@@ -92,7 +92,9 @@ async fn change_state<T: Send + 'static>(
         anyhow::Ok(outcome)
     };
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|lost| Err(lost.into())).map_err(|error| {
-        tracing::error!("the state file failed: {error:#}");
-        Refusal::StateFailure
+        error.downcast().unwrap_or_else(|error| {
+            tracing::error!("the state file failed: {error:#}");
+            Refusal::StateFailure
+        })
     })
 }

@@ -65,7 +65,7 @@ impl Narrowing {
 
     pub fn confine(&mut self, upstream: &str) -> Result<(), Refusal> {
         self.only.push(upstream.to_owned());
-        self.views().next().map(drop).ok_or(Refusal::BadTarget)
+        self.views().next().map(drop).ok_or(Refusal::NoSuchUpstream)
     }
 
     /// What to lay on the role. The answer for a hidden tool is the same as for one that there is not.

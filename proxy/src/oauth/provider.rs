@@ -180,6 +180,9 @@ impl<'a> Provider<'a> {
             return Err("its userinfo is about someone else".into());
         }
         // An address, and whether it is verified, have to come from one place.
+        if !vouched.claims["email"].is_string() {
+            vouched.claims["email_verified"] = more["email_verified"].clone();
+        }
         let has_address = vouched.claims.get("email").is_some_and(|own| *own != more["email"]);
         for (name, value) in more.as_object().into_iter().flatten() {
             if vouched.claims.get(name).is_none() && !(has_address && name == "email_verified") {

@@ -12,7 +12,7 @@ use crate::{
     audit::Event,
     clock,
     gate::GateRef,
-    identity::Refusal,
+    identity::{Binding, Refusal},
     listener::{Arrival, json_response},
     store::{Kind, RefreshToken},
 };
@@ -39,8 +39,7 @@ async fn give_back(request: TokenRequest) -> Result<(), Refusal> {
     let (text, registry) =
         (form.get("token").ok_or(Refusal::BadRequest("token is missing"))?, gate.identity.registry());
     let holder = registry
-        .verify(text)
-        .and_then(|token| registry.standing(&token, clock::now()).ok().map(|agent| agent.id.clone()));
+        .verify(text).filter(|token| match &token.claims.cnf { Some(certificate @ Binding::Certificate(_)) => arrival.check_certificate(certificate).is_ok(), _ => true } && token.check_time(clock::now()).is_ok()).and_then(|token| registry.standing(&token, clock::now()).ok().map(|agent| agent.id.clone()));
     let (refresh_token, id) = (RefreshToken::parse(text), holder.clone());
     let grant = change_state(gate, move |store| match (id, refresh_token) {
         (Some(agent), _) => store.grant_of(&agent),

@@ -7,6 +7,7 @@ use crate::{
     clock::{self, DAY, MINUTE, Seconds},
     config::{Issuer, IssuerKind, IssuerProof},
     identity::{CLOCK_LEEWAY, Jwt, Refusal},
+    secret::sha256,
     store::{Invite, Kind, Subject},
     text::cut,
 };
@@ -35,10 +36,7 @@ impl Issuer {
         is_for_us: impl Fn(&[&str]) -> bool,
     ) -> Result<(Vouched<'_>, OneTime), Refusal> {
         let IssuerProof::Jwt(keys) = &self.proof else { return Err(Refusal::UnsupportedGrant) };
-        let is_signed = keys.have_signed(&jwt).await.map_err(|cause| {
-            tracing::debug!("the keys of the issuer {}: {cause}", self.name);
-            Refusal::IssuerDown
-        })?;
+        let is_signed = keys.have_signed(&jwt).await.map_err(|_| Refusal::IssuerDown)?;
         let (claims, now) = (jwt.unverified(), clock::now());
         let time = |name: &str| claims[name].as_f64().map(|time| time as Seconds);
         let is_ahead =
@@ -110,13 +108,18 @@ impl Vouched<'_> {
         let rule = rule
             .ok_or(Refusal::BadGrant("no rule of the gate's gives this caller a role; ask its operator"))?;
         let person = claims["email"].as_str().unwrap_or(&self.subject);
-        let plain = person.replace(|c: char| !c.is_ascii_alphanumeric() && !"._-@:=".contains(c), "_");
+        let mut plain =
+            cut(person, 96).replace(|c: char| !c.is_ascii_alphanumeric() && !"._-@:=/".contains(c), "_");
+        if plain != person {
+            // So that revoking one name does not hit another that reads the same.
+            plain = format!("{plain}~{}", hex::encode(&sha256(person)[..3]));
+        }
         Ok(Invite {
             only: rule.only.iter().cloned().collect(),
             on_behalf_of: Some(cut(person, 128).to_owned()),
             subject: Some(Subject { issuer: issuer.url.clone(), name: self.subject.clone() }),
             token_lifetime: issuer.token_lifetime,
-            ..Invite::new(&format!("{}:{}", issuer.name, cut(&plain, 128)), &rule.role, kind)
+            ..Invite::new(&format!("{}:{}", issuer.name, plain.replace('/', "+")), &rule.role, kind)
         })
     }
 }

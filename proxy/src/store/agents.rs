@@ -85,6 +85,10 @@ impl Store {
                 known(db, name)?;
             }
             subjects::block(db, name, now)?;
+            let lent = "UPDATE agents SET revoked_at = ?2 WHERE revoked_at IS NULL AND kind = 'exchange'
+                AND binding IN (SELECT binding FROM agents WHERE name = ?1 AND kind != 'exchange')";
+            // What others have delegated to its key ends too.
+            db.execute(lent, params![name, now])?;
             Ok(counts)
         })
     }

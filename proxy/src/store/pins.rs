@@ -50,12 +50,14 @@ Ok(())
         })
     }
 
-    /// Accepts the definition that the operator was shown, and not one that has come since.
-    pub fn accept_change(&self, shown: &Pin) -> Result<()> {
-        let accept =
-            "UPDATE pins SET definition = ?2, changed_to = nullif(changed_to, ?2) WHERE seen_order = ?1";
-        self.write(|db| {
-            Ok(db.execute(accept, rusqlite::params![shown.seen_order, shown.changed_to]).map(drop)?)
-        })
+    /// Accepts the definition that the operator was shown, and not one that has come since. If it is a VM's, and
+    /// another still has the old one, the old one keeps the tool's name.
+    pub fn accept_change(&self, shown: &Pin, is_gate: bool) -> Result<()> {
+        let accept = "UPDATE pins SET definition = ?2, changed_to = nullif(changed_to, ?2),
+                seen_order = iif(?3 AND (SELECT count(*) FROM pins WHERE definition = ?4) > 1,
+                    (SELECT max(seen_order) + 1 FROM pins), seen_order)
+            WHERE seen_order = ?1";
+        let row = rusqlite::params![shown.seen_order, shown.changed_to, is_gate, shown.definition];
+        self.write(|db| Ok(db.execute(accept, row).map(drop)?))
     }
 }

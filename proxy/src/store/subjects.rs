@@ -10,11 +10,11 @@ use super::{
 };
 use crate::{
     clock::{DAY, Seconds},
-    identity::Binding,
+    identity::{Binding, Refusal},
 };
 
-/// Below one enrolment, or for one subject. Past it, the one that would end first makes room.
-const MOST_ENROLMENTS: u32 = 1024;
+/// Of one account. Past it, the newcomer's sibling that would end first makes room.
+const MOST_ENROLMENTS: usize = 1024;
 /// So long the operator can still revoke, by its name, a subject that has left.
 const ENDED_ARE_KEPT: Seconds = 30 * DAY;
 
@@ -99,20 +99,60 @@ pub(super) fn block(db: &Connection, name: Option<&str>, now: Seconds) -> Result
 /// Bounds what agents and issuers can add to the state, before one more enrolment on these terms.
 pub(super) fn make_room(db: &Connection, terms: &Invite, now: Seconds) -> Result<()> {
     let (issuer, subject) = terms.subject.as_ref().map(|subject| (&subject.issuer, &subject.name)).unzip();
-    let related = "WITH RECURSIVE
+    let of_account = "WITH RECURSIVE
         line(id, parent, issuer, subject) AS (
             VALUES (NULL, ?1, ?2, ?3)
-            UNION SELECT agents.id, agents.parent, agents.issuer, agents.subject FROM agents JOIN line ON agents.id = line.parent),
-        related(id) AS (
+            UNION SELECT agents.id, agents.parent, agents.issuer, agents.subject
+                FROM agents JOIN line ON agents.id = line.parent),
+        account(id) AS (
             SELECT id FROM line WHERE parent IS NULL
             UNION SELECT agents.id FROM agents JOIN line USING (issuer, subject) WHERE line.parent IS NULL
-            UNION SELECT agents.id FROM agents JOIN related ON agents.parent = related.id)
-        DELETE FROM agents WHERE id IN (
-            SELECT id FROM (
-                SELECT id, expires_at, row_number() OVER (ORDER BY expires_at DESC, rowid DESC) AS place FROM agents
-                WHERE id IN related AND id NOT IN (SELECT id FROM line WHERE id IS NOT NULL))
-            WHERE place >= ?5 OR expires_at <= ?4)";
-    db.execute(related, params![terms.parent, issuer, subject, now, MOST_ENROLMENTS])?;
+            UNION SELECT agents.id FROM agents JOIN account ON agents.parent = account.id)
+        SELECT id, parent IS ?1, revoked_at IS NOT NULL OR expires_at <= ?4 FROM agents
+        WHERE id IN account AND id NOT IN (SELECT id FROM line WHERE id IS NOT NULL) ORDER BY expires_at, rowid";
+    let rows: Vec<(String, bool, bool)> =
+        select(db, of_account, params![terms.parent, issuer, subject, now], |row| row.try_into())?;
+    let (mut going, live): (Vec<_>, Vec<_>) = rows.iter().partition(|(_, _, has_ended)| *has_ended);
+    if live.len() >= MOST_ENROLMENTS {
+        let full = Refusal::BadRequest(
+            "this agent and its relatives have 1024 delegates; wait until some have ended",
+        );
+        going.push(live.into_iter().find(|(_, is_sibling, _)| *is_sibling).ok_or(full)?);
+    }
+    for (id, ..) in going {
+        db.execute("DELETE FROM agents WHERE id = ?", [id])?;
+    }
     let forget = "DELETE FROM agents WHERE issuer IS NOT NULL AND expires_at < ?";
     Ok(db.execute(forget, [now - ENDED_ARE_KEPT]).map(drop)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{home::Home, store::Kind};
+
+    #[test]
+    fn a_full_account_loses_the_newcomers_oldest_sibling_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&Home::at(folder.path().into())).unwrap();
+        store.0.lock().execute_batch("PRAGMA synchronous = OFF").unwrap();
+        let admit = |id: &str, parent: Option<&str>| {
+            let subject = Some(Subject { issuer: "i".into(), name: id.into() });
+            let terms = Invite {
+                parent: parent.map(String::from),
+                subject,
+                ..Invite::new(id, "viewer", Kind::Exchange)
+            };
+            store.admit(id, &terms, None, 0, 100)
+        };
+        for (id, parent) in
+            [("root", None), ("stranger", None), ("worker", Some("root")), ("reader", Some("root"))]
+        {
+            assert!(admit(id, parent).unwrap());
+        }
+        (0..MOST_ENROLMENTS + 1).for_each(|n| assert!(admit(&n.to_string(), Some("reader")).unwrap()));
+        let kept: Vec<_> = store.agents().unwrap().into_iter().map(|agent| agent.id).collect();
+        assert_eq!(kept[..5], ["root", "stranger", "worker", "reader", "2"]);
+        assert!(admit("more", Some("worker")).unwrap_err().to_string().contains("1024 delegates"));
+    }
 }

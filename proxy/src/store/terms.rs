@@ -95,6 +95,8 @@ pub struct Agent {
     /// The person who answers for it.
     pub on_behalf_of: Option<String>,
     pub parent: Option<String>,
+    /// The `iss` that vouched for it, or for its first ancestor.
+    pub vouched_by: Option<String>,
     /// Enrolments with the same account share their rate and approval limits.
     pub account: String,
     /// The enrolment whose sessions with upstreams it uses.
@@ -134,6 +136,7 @@ impl Agent {
             scopes: named::<Option<Scope>>(row, "scope")?.into_iter().collect(),
             on_behalf_of: row.get("on_behalf_of")?,
             parent: row.get("parent")?,
+            vouched_by: row.get("issuer")?,
             account: subject.map_or_else(|| id.clone(), |(issuer, name)| format!("{issuer} {name}")),
             session_owner: id.clone(),
             public_key: row.get("public_key")?,
@@ -155,6 +158,7 @@ impl Agent {
         self.only = [&parent.only[..], &self.only].concat();
         self.scopes = parent.scopes.iter().chain(&*self.scopes).cloned().collect();
         self.account.clone_from(&parent.account);
+        self.vouched_by.clone_from(&parent.vouched_by);
         self.expires_at = self.expires_at.min(parent.expires_at);
         self.revoked_at = self.revoked_at.or(parent.revoked_at);
         if self.name.rsplit('/').next() == Some(ITSELF) {

@@ -88,8 +88,12 @@ impl Upstream {
         agent: Option<&Agent>,
         legacy_transport: bool,
     ) -> Result<Opened, Failure> {
-        let (inbox, answers) =
-            Inbox::new(view.name(), self.around.notices.clone(), self.tools_are_stale.clone());
+        let (inbox, answers) = Inbox::new(
+            view.name(),
+            view.config.is_gate(),
+            self.around.notices.clone(),
+            self.tools_are_stale.clone(),
+        );
         let mut legacy_stream = None;
         let link = match (&view.config.endpoint.transport, self.pool.clone()) {
             (Transport::Child(endpoint), _) => {

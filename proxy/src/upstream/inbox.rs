@@ -81,6 +81,7 @@ impl Waiting {
 
 pub struct Inbox {
     pub upstream: String,
+    is_gate: bool,
     notices: broadcast::Sender<Notice>,
     /// Set when the upstream says that its tools have changed.
     tools_are_stale: Arc<AtomicBool>,
@@ -100,12 +101,14 @@ pub struct Inbox {
 impl Inbox {
     pub fn new(
         upstream: &str,
+        is_gate: bool,
         notices: broadcast::Sender<Notice>,
         tools_are_stale: Arc<AtomicBool>,
     ) -> (Arc<Self>, mpsc::Receiver<Bytes>) {
         let (outbox, answers) = mpsc::channel(MOST_QUESTIONS);
         let inbox = Self {
             upstream: upstream.to_owned(),
+            is_gate,
             notices,
             tools_are_stale,
             outbox,
@@ -196,6 +199,12 @@ impl Inbox {
     fn notified(&self, method: &str, mut params: Json, related: Option<u64>) -> Option<()> {
         // It may hold the id of the gate's own subscription.
         params.take("_meta");
+        if self.is_gate && method == Notice::LOG {
+            // So that one VM's event can't pass for another's.
+            let own =
+                params.get("logger").and_then(Json::as_str).map(|own| format!("/{own}")).unwrap_or_default();
+            params.set("logger", format!("{}{own}", self.upstream).into());
+        }
         match method {
             "notifications/progress" => {
                 let id = u64::try_from(params.get("progressToken")?.as_integer()?)

@@ -12,6 +12,7 @@ mod session;
 mod set_up;
 mod tenancy;
 
+mod vetting;
 mod view;
 
 use std::{

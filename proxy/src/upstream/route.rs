@@ -41,9 +41,9 @@ impl Membership {
             }
         };
         let actor = agent.map(|agent| {
-            let name = agent.session_name().replace('/', ".").replace('=', "-");
+            let name = agent.session_name().replace('/', "+");
             // With a word before it, no name reads as the hub's own.
-            Actor::new(cut(&format!("for:{name}"), 64).to_owned(), agent.session_owner.clone()).into()
+            Actor::new(cut(&format!("for:{name}"), 256).to_owned(), agent.session_owner.clone()).into()
         });
         Ok(Route::Gate { client, path: format!("/mcp/{}", gate.serves), actor })
     }

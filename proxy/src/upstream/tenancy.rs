@@ -1,6 +1,10 @@
 //! Who has which session with an upstream: opening one, handing it over, and ending it.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 
@@ -8,8 +12,12 @@ use super::{Failure, OPENING_TIME, Session, Upstream};
 use crate::{config::Transport, store::Agent, text::printable};
 
 const MOST_CHILDREN: usize = 32;
-/// Agents can make delegates at will, so some children are kept for those that the operator has let in.
-const KEPT_FROM_DELEGATES: usize = 8;
+/// Delegates and outside callers come without the operator, so they may have only some of the children.
+const MOST_FOR_GUESTS: usize = 24;
+/// With one VM, so that one analyst's delegates can't take all of its children.
+const MOST_FOR_ONE_FAMILY: usize = 12;
+/// When there is no room, a guest's session that has been idle for this long makes some.
+const GUESTS_PATIENCE: Duration = Duration::from_secs(10 * 60);
 
 /// An agent, and the era of the client that it uses.
 #[derive(Clone)]
@@ -31,7 +39,24 @@ pub struct Sessions {
     /// The session that all share, or else one that waits for the next agent. Held while one is opened.
     common: tokio::sync::Mutex<Option<Arc<Session>>>,
     /// By enrolment.
-    private: Mutex<HashMap<String, Arc<Session>>>,
+    private: Mutex<HashMap<String, Seat>>,
+}
+
+struct Seat {
+    session: Arc<Session>,
+    account: String,
+    is_guest: bool,
+    last_used: Instant,
+}
+
+fn is_guest(agent: &Agent) -> bool {
+    agent.session_name().contains(['/', ':'])
+}
+
+impl Seat {
+    fn is_abandoned(&self) -> bool {
+        self.is_guest && self.last_used.elapsed() >= GUESTS_PATIENCE && Arc::strong_count(&self.session) == 1
+    }
 }
 
 impl Upstream {
@@ -44,7 +69,12 @@ impl Upstream {
     pub async fn session(&self, tenant: Option<&Tenant>) -> Result<Arc<Session>, Failure> {
         let (lane, agent) = (self.lane(tenant), tenant.map(|tenant| &*tenant.agent));
         let Sessions { common, private } = &self.sessions[lane as usize];
-        let own = || private.lock().get(&agent?.session_owner).filter(|session| session.is_alive()).cloned();
+        let own = || {
+            let mut seats = private.lock();
+            let seat = seats.get_mut(&agent?.session_owner).filter(|seat| seat.session.is_alive())?;
+            seat.last_used = Instant::now();
+            Some(seat.session.clone())
+        };
         let shared = || {
             common.try_lock().ok()?.clone().filter(|session| session.is_alive() && self.is_shared(session))
         };
@@ -56,7 +86,7 @@ impl Upstream {
             if let Some(session) = own() {
                 return Ok(session);
             }
-            self.check_room(agent)?;
+            agent.map_or(Ok(()), |agent| self.make_room(agent))?;
             // A session with a gate is opened in one agent's name, and can't be handed over.
             let spare = if self.view().config.is_gate() && agent.is_some() { None } else { common.take() };
             let session = match spare.filter(|session| session.is_alive()) {
@@ -66,7 +96,13 @@ impl Upstream {
             match agent.filter(|_| !self.is_shared(&session)) {
                 Some(agent) => {
                     session.give_to(&agent.session_owner);
-                    private.lock().insert(agent.session_owner.clone(), session.clone());
+                    let seat = Seat {
+                        session: session.clone(),
+                        account: agent.account.clone(),
+                        is_guest: is_guest(agent),
+                        last_used: Instant::now(),
+                    };
+                    private.lock().insert(agent.session_owner.clone(), seat);
                 }
                 None => *common = Some(session.clone()),
             }
@@ -86,15 +122,42 @@ impl Upstream {
         matches!(self.view.load().config.endpoint.transport, Transport::Child(_))
     }
 
-    fn check_room(&self, agent: Option<&Agent>) -> Result<(), Failure> {
-        let in_use: usize = self.sessions.iter().map(|sessions| sessions.private.lock().len()).sum();
-        let is_delegate = agent.is_some_and(|agent| agent.session_name().contains('/'));
-        if self.has_children() && in_use + if is_delegate { KEPT_FROM_DELEGATES } else { 0 } >= MOST_CHILDREN
-        {
-            return Err(Failure::Declined(format!(
-                "has {in_use} processes already, one for each agent. Revoke some agents, or set `shared = true`"
-            )));
+    fn make_room(&self, agent: &Agent) -> Result<(), Failure> {
+        if self.view().config.is_gate() {
+            return self.keep_below(
+                MOST_FOR_ONE_FAMILY,
+                "sessions of this agent and its delegates",
+                |seat| seat.account == agent.account,
+            );
         }
+        if !self.has_children() {
+            return Ok(());
+        }
+        if is_guest(agent) {
+            self.keep_below(MOST_FOR_GUESTS, "processes for delegates and outside callers", |seat| {
+                seat.is_guest
+            })?;
+        }
+        self.keep_below(MOST_CHILDREN, "processes", |_| true)
+    }
+
+    fn keep_below(&self, most: usize, what: &str, counts: impl Fn(&Seat) -> bool) -> Result<(), Failure> {
+        let mut lanes = self.sessions.each_ref().map(|sessions| sessions.private.lock());
+        let counted = || {
+            lanes
+                .iter()
+                .flat_map(|seats| seats.values())
+                .filter(|seat| seat.session.is_alive() && counts(seat))
+        };
+        if counted().count() < most {
+            return Ok(());
+        }
+        let idlest = counted()
+            .filter(|seat| seat.is_abandoned())
+            .min_by_key(|seat| seat.last_used)
+            .map(|seat| Arc::as_ptr(&seat.session));
+        let idlest = idlest.ok_or_else(|| Failure::Declined(format!("has {most} {what} already, one for each agent. Try again later; its operator can revoke some agents, or set `shared = true` for a command")))?;
+        lanes.iter_mut().for_each(|seats| seats.retain(|_, seat| Arc::as_ptr(&seat.session) != idlest));
         Ok(())
     }
 
@@ -137,7 +200,7 @@ impl Upstream {
     /// Housekeeping: ends the sessions of agents that have gone, and looks for an upstream that is out.
     pub fn tend(self: &Arc<Self>, is_enrolled: impl Fn(&str) -> bool) {
         for sessions in &self.sessions {
-            sessions.private.lock().retain(|agent, session| is_enrolled(agent) && session.is_alive());
+            sessions.private.lock().retain(|agent, seat| is_enrolled(agent) && seat.session.is_alive());
         }
         self.pool.iter().for_each(|pool| pool.close_idle());
         self.membership.close_idle();

@@ -13,10 +13,11 @@ use toml::Spanned;
 use super::{
     Failure,
     session::{ServerInfo, Session, tree},
+    vetting::vetted,
 };
 use crate::{
     config::{Config, ProfileChoice, Transport, UpstreamConfig},
-    protocol::{Asks, INSTANCE_ARGUMENT, mirror::Marked},
+    protocol::{Asks, mirror::Marked},
     secret::sha256,
     store::{Pin, Store},
 };
@@ -60,12 +61,9 @@ impl Listing {
                 };
                 if view.config.is_gate() {
                     // A VM gets no name that the profile lacks, so it can't take one that another's tool will need.
-                    if !view.profile().is_some_and(|profile| profile.knows(&name)) {
-                        continue;
-                    }
-                    let properties =
-                        definition.get_mut("inputSchema").and_then(|schema| schema.get_mut("properties"));
-                    properties.and_then(|properties| properties.take(INSTANCE_ARGUMENT));
+                    let is_known = view.profile().is_some_and(|profile| profile.knows(&name));
+                    let Some(kept) = vetted(definition).filter(|_| is_known) else { continue };
+                    definition = kept;
                 }
                 let Some(marked) = Marked::in_tool(&definition) else { continue };
                 let mut tool = Tool {
