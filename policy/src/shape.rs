@@ -92,13 +92,23 @@ pub(crate) enum JsonInStrings {
     #[default]
     Ignored,
     Decoded,
+    /// `Decoded`, for a value that came out of this many strings.
+    #[serde(skip)]
+    Inside(u8),
 }
 
 impl JsonInStrings {
     /// The text, if the upstream might see another value in it than we do.
     pub fn suspect(self, value: &Json) -> Option<&str> {
-        let text = value.as_str().filter(|_| self == Self::Decoded)?;
+        let text = value.as_str().filter(|_| self != Self::Ignored)?;
         text.trim_start().starts_with(['[', '{', '"']).then_some(text)
+    }
+
+    /// Each string starts the count of levels anew, so without a limit on these the stack would run out.
+    fn one_layer_in(self) -> Option<Self> {
+        const MOST_LAYERS: u8 = 4;
+        let layers = if let Self::Inside(layers) = self { layers } else { 0 };
+        (layers < MOST_LAYERS).then_some(Self::Inside(layers + 1))
     }
 }
 
@@ -108,19 +118,23 @@ impl Shape {
         let class = match (&self.kind, strings.suspect(value)) {
             (Kind::Any, _) => Class::Read,
             // These take no string, so the decoded value is the only reading that can run.
-            (Kind::List(_) | Kind::Object(_), Some(text)) => self.judge(&Json::parse(text).ok()?, strings)?,
+            (Kind::List(_) | Kind::Object(_), Some(text)) => self.judge_decoded(text, strings)?,
             (Kind::OneOrList(item), Some(text)) if matches!(item.kind, Kind::Object(_)) => {
-                self.judge(&Json::parse(text).ok()?, strings)?
+                self.judge_decoded(text, strings)?
             }
             // Whether it is decoded depends on a type that we can't see, so both readings must fit.
             // What we can't parse, a more lenient parser still might.
             (_, Some(text)) => {
-                let decoded = self.judge(&Json::parse(text).ok()?, strings)?;
+                let decoded = self.judge_decoded(text, strings)?;
                 self.judge_as_written(value, JsonInStrings::Ignored)?.max(decoded)
             }
             (_, None) => self.judge_as_written(value, strings)?,
         };
         Some(class.max(self.class))
+    }
+
+    fn judge_decoded(&self, text: &str, strings: JsonInStrings) -> Option<Class> {
+        self.judge(&Json::parse(text).ok()?, strings.one_layer_in()?)
     }
 
     fn judge_as_written(&self, value: &Json, strings: JsonInStrings) -> Option<Class> {

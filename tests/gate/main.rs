@@ -17,6 +17,7 @@ mod fallen_gate;
 mod instances;
 mod isolation;
 mod listener;
+mod nesting;
 mod parsing;
 mod policy;
 mod policy_commands;
