@@ -9,6 +9,8 @@ use super::VERSION_HEADER;
 pub const METHOD_HEADER: HeaderName = HeaderName::from_static("mcp-method");
 pub const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 const WRAPPER: (&str, &str) = ("=?base64?", "?=");
+/// Servers take about a hundred headers, and a `HeaderMap` panics at some tens of thousands.
+const MOST_MARKED: usize = 64;
 
 /// Headers, each with the value that the body gives it, or `None` if it has to be absent.
 #[derive(Default)]
@@ -22,13 +24,14 @@ pub struct Marked {
 }
 
 impl Marked {
-    /// `None` if the schema uses the keyword wrongly. Such a tool is not to be offered.
+    /// `None` if the schema uses the keyword wrongly, or too often. Such a tool is not to be offered.
     pub fn in_tool(definition: &Json) -> Option<Vec<Self>> {
         fn collect(schema: &Json, path: &[String], found: &mut Vec<Marked>) -> Option<()> {
             if let Some(name) = schema.get("x-mcp-header") {
                 let header: HeaderName =
                     format!("mcp-param-{}", name.as_str().filter(|name| !name.is_empty())?).parse().ok()?;
                 let is_scalar = matches!(schema.get("type")?.as_str()?, "string" | "integer" | "boolean");
+                (found.len() < MOST_MARKED).then_some(())?;
                 (is_scalar && !path.is_empty() && found.iter().all(|other| other.header != header))
                     .then_some(())?;
                 found.push(Marked { header, path: path.to_vec() });
@@ -123,4 +126,22 @@ fn as_text(value: &Json) -> String {
 
 fn unwrap(text: &str) -> Option<&str> {
     text.strip_prefix(WRAPPER.0)?.strip_suffix(WRAPPER.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tool_cannot_ask_for_more_headers_than_a_request_holds() {
+        let marked = |count| {
+            let property = |index: usize| {
+                let name = index.to_string();
+                (name.clone(), Json::object([("type", "string".into()), ("x-mcp-header", name.into())]))
+            };
+            let schema = Json::object([("properties", Json::Object((0..count).map(property).collect()))]);
+            Marked::in_tool(&Json::object([("inputSchema", schema)])).map(|marked| marked.len())
+        };
+        assert_eq!((marked(MOST_MARKED), marked(MOST_MARKED + 1)), (Some(MOST_MARKED), None));
+    }
 }
