@@ -12,7 +12,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub use code::Code;
-pub use dpop::{NONCE_HEADER, PROOF_HEADER, Proof, Target};
+pub use dpop::{NONCE_HEADER, Nonces, PROOF_HEADER, Proof, Target};
 use http::{HeaderMap, header};
 pub use jose::{ALGORITHMS, Jwt, PublicKey, SigningKey};
 use parking_lot::Mutex;
@@ -39,7 +39,7 @@ pub struct Identity {
     reloading: Mutex<()>,
     /// Saves checking a signature twice. All else about a token is checked on each request.
     verified: Mutex<HashMap<Box<str>, Arc<Token>>>,
-    pub nonces: dpop::Nonces,
+    pub nonces: Nonces,
 }
 
 /// An agent that has proved who it is. Only [`Identity::authenticate`] makes one.

@@ -11,7 +11,7 @@ mod content;
 mod greeting;
 mod instances;
 mod list;
-mod message;
+pub(crate) mod message;
 mod notify;
 mod output;
 mod presence;

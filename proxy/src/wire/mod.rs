@@ -3,7 +3,7 @@
 mod events;
 mod lines;
 mod pool;
-mod repair;
+pub(crate) mod repair;
 mod rpc;
 
 pub use events::Messages;
