@@ -12,6 +12,9 @@ mod config;
 mod connector;
 mod control;
 mod discovery;
+#[cfg(any(test, feature = "fuzzing"))]
+#[path = "../../tests/fuzz/targets/mod.rs"]
+pub mod fuzzing;
 mod gate;
 mod home;
 mod identity;
