@@ -16,6 +16,7 @@ mod examples;
 mod fallen_gate;
 mod instances;
 mod isolation;
+mod judged_call;
 mod listener;
 mod nesting;
 mod parsing;
