@@ -41,7 +41,7 @@ fn start(folder: &Home, command: &[&str], config: impl Fn(u16) -> String) -> Riv
 pub fn nginx(folder: &Home, upstream: SocketAddr) -> Rival {
     start(folder, &["/usr/sbin/nginx", "-e", "stderr", "-p", ".", "-c"], |port| {
         format!(
-            "daemon off; master_process off; pid pid; events {{}}
+            "user root; daemon off; master_process off; pid pid; events {{}}
              http {{
                  access_log access.log; keepalive_requests 1000000;
                  client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;

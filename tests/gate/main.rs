@@ -26,10 +26,12 @@ mod id_jag;
 mod instances;
 mod isolation;
 mod issuer;
+mod judged_call;
 #[cfg(unix)]
 mod kills;
 mod lab;
 mod listener;
+mod nesting;
 mod parsing;
 mod policy;
 mod policy_commands;

@@ -14,7 +14,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use anyhow::Result;
 pub use binding::Binding;
 pub use code::Code;
-pub use dpop::{NONCE_HEADER, PROOF_HEADER, Proof, SignedBody, Target};
+pub use dpop::{NONCE_HEADER, Nonces, PROOF_HEADER, Proof, SignedBody, Target};
 use http::{HeaderMap, header};
 pub use jose::{ALGORITHMS, Jwt, PublicKey, SigningKey};
 use parking_lot::Mutex;
@@ -40,7 +40,7 @@ pub struct Identity {
     reloading: Mutex<()>,
     /// Saves checking a signature twice. All else about a token is checked on each request.
     verified: Mutex<HashMap<Box<str>, Arc<Token>>>,
-    pub nonces: dpop::Nonces,
+    pub nonces: Nonces,
 }
 
 /// An agent that has proved who it is. Only [`Identity::authenticate`] makes one.
