@@ -32,15 +32,15 @@ pub fn run(upstream: SocketAddr, nginx: &Target, haproxy: &Target, signer: &Key)
     let idle = memory(process, "VmRSS");
     let plain = |work: &Work| nginx.load(work, CONNECTIONS, || ours.bearer.clone());
     for (name, work) in [
-        ("Small read call, Bearer", small_read(20_000)),
+        ("Small read call, Bearer", small_read(12_000)),
         ("Unsafe call, on disk first", call("StepInto", json!({}), 0, 4_000)),
         ("List of 80 tools", tool_list(4_000)),
-        ("1 MiB reply", call("GetMemoryMap", json!({}), 1_000_000, 320)),
+        ("1 MiB reply", call("GetMemoryMap", json!({}), 1_000_000, 160)),
     ] {
         compare(name, || ours.load(&work), "nginx", || plain(&work));
     }
 
-    let (work, (target, bound)) = (small_read(20_000), with_certificate(gate));
+    let (work, (target, bound)) = (small_read(12_000), with_certificate(gate));
     compare(
         "Small read call, certificate-bound",
         || target.load(&work, CONNECTIONS, || bound.clone()),
@@ -49,7 +49,7 @@ pub fn run(upstream: SocketAddr, nginx: &Target, haproxy: &Target, signer: &Key)
     );
 
     let (work, machine, mut keyed) =
-        (small_read(8_000), gate.joined("b", "bench"), KeyedAgent::enrol(gate, "c", "bench"));
+        (small_read(4_800), gate.joined("b", "bench"), KeyedAgent::enrol(gate, "c", "bench"));
     let jwt = format!("Authorization: Bearer {}\r\n", signer.sign(&Jwt::assertion("a", "b")));
     let verifying = || haproxy.load(&work, CONNECTIONS, || jwt.clone());
     compare(
@@ -81,7 +81,7 @@ pub fn run(upstream: SocketAddr, nginx: &Target, haproxy: &Target, signer: &Key)
             format!("Authorization: {}\r\n", crowded.gate.bearer(&format!("a{n}"), "bench").authorization)
         };
         let tokens: Vec<_> = (0..1000).map(header).collect();
-        let (work, turns) = (small_read(20_000), std::cell::RefCell::new(tokens.iter().cycle()));
+        let (work, turns) = (small_read(12_000), std::cell::RefCell::new(tokens.iter().cycle()));
         let crowd = || crowded.target.load(&work, CONNECTIONS, || turns.borrow_mut().next().unwrap().clone());
         compare(name, crowd, "one of each", || ours.load(&work));
     }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use crate::load::Round;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 
 pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     percentile(values, 50)

@@ -43,7 +43,7 @@ pub fn nginx(folder: &Home, upstream: SocketAddr) -> Rival {
         format!(
             "user root; daemon off; master_process off; pid pid; events {{}}
              http {{
-                 access_log access.log; keepalive_requests 1000000;
+                 access_log access.log; keepalive_requests 1000000; client_body_buffer_size 128k;
                  client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
                  uwsgi_temp_path temp; scgi_temp_path temp;
                  upstream debugger {{ server {upstream}; keepalive 32; keepalive_requests 1000000; }}

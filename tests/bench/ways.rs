@@ -21,24 +21,24 @@ pub fn run(upstream: SocketAddr, nginx: &Target) {
     let closing = call("GetThreads", json!({}), 0, 1_600);
     for (name, work) in [
         ("Upstream closes after each call", &closing),
-        ("Upstream answers with an event", &call("GetPEB", json!({}), 0, 8_000)),
+        ("Upstream answers with an event", &call("GetPEB", json!({}), 0, 4_800)),
         ("60 KiB request", &call("Echo", json!({"message": "4D 5A 90 00 ".repeat(5_120)}), 0, 1_600)),
         ("10 MiB reply", &call("ListModules", json!({}), 10_000_000, 32)),
     ] {
         compare(name, || ours.load(work), "nginx", || plain(work));
     }
-    let mut modern = small_read(8_000);
+    let mut modern = small_read(4_800);
     modern.request["params"]["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}});
     for (name, work, headers) in [
         ("Revision 2026-07-28", &modern, "2026-07-28\r\nMcp-Method: tools/call\r\nMcp-Name: ReadMemory"),
-        ("Revision 2024-11-05", &small_read(8_000), "2024-11-05"),
+        ("Revision 2024-11-05", &small_read(4_800), "2024-11-05"),
     ] {
         let load = |target: &Target| {
             target.load(work, CONNECTIONS, || format!("{}MCP-Protocol-Version: {headers}\r\n", ours.bearer))
         };
         compare(name, || load(&ours.target), "nginx", || load(nginx));
     }
-    let connecting = |target: &Target| target.load_with_new_connections(&small_read(400), &ours.bearer);
+    let connecting = |target: &Target| target.load_with_new_connections(&small_read(200), &ours.bearer);
     compare("A new TLS connection for each call", || connecting(&ours.target), "nginx", || connecting(nginx));
     let name = "Discovered, with a token file, and closes after each call";
     if is_wanted(name) {
@@ -81,7 +81,8 @@ fn transports(gate: &Gate) {
     });
     let config = format!("{ROLE}[upstreams.d]\ncommand = [{}, 'sample-debugger']", quoted(breakgate()));
     let before_child = Gated::of(Gate::start(Home::with_config(&config), &[]));
-    let work = Work { expected: ("0x2000", 0), ..call("ReadMemory", json!({"address": "0x2000"}), 0, 8_000) };
+    let work =
+        Work { expected: ("352a3f34", 0), ..call("ReadMemory", json!({"address": "0x2000"}), 0, 4_800) };
     alone("A stdio upstream", || before_child.load(&work));
 }
 

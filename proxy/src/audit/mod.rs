@@ -11,7 +11,7 @@ mod writer;
 use std::{
     num::NonZeroU32,
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant, SystemTime},
@@ -23,6 +23,7 @@ pub use chain::Head;
 pub use entry::Entry;
 pub use files::Lines;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use memchr::memmem::Finder;
 pub use metrics::Metrics;
 pub use record::Event;
 use record::Record;
@@ -92,9 +93,10 @@ impl Drop for Running<'_> {
 /// Parses the result only if it looks like one.
 fn is_tool_error(result: &bytes::Bytes) -> bool {
     const KEY: &[u8] = b"\"isError\"";
+    static FINDER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(KEY));
     let is_true =
         |at: usize| result[at + KEY.len()..].iter().find(|byte| byte.is_ascii_alphabetic()) == Some(&b't');
-    memchr::memmem::find_iter(result, KEY).any(is_true)
+    FINDER.find_iter(result).any(is_true)
         && Shallow::parse(result)
             .is_some_and(|members| members.raw("isError").is_some_and(|value| value.starts_with(b"t")))
 }

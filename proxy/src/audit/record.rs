@@ -1,9 +1,9 @@
 //! One line of the audit log.
 
-use std::time::SystemTime;
+use std::{io::Write, time::SystemTime};
 
 use breakgate_policy::{Class, Json, Verdict};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     secret::sha256,
@@ -59,59 +59,46 @@ impl Event {
     }
 }
 
-#[derive(Serialize)]
 pub struct Record<'a> {
-    v: u32,
-    #[serde(serialize_with = "rfc3339")]
     pub time: SystemTime,
     pub event: Event,
     pub agent: Option<&'a str>,
     tool: Option<&'a str>,
     pub decision: Option<Verdict>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     on_behalf_of: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'a str>,
     /// Tells apart enrolments that have one name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     enrolment: Option<&'a str>,
     /// The enrolment that delegated to it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     parent: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<Class>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub peer: Option<String>,
     /// How many refusals like this one were left out before it, to spare the disk.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub left_out: Option<u64>,
     /// The number of the record that this one answers.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ms: Option<f64>,
-    #[serde(skip)]
     arguments: Option<&'a Json>,
 }
 
-fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&humantime::format_rfc3339_millis((*time).max(SystemTime::UNIX_EPOCH)))
+/// `start` is the comma, the key and the colon. A derived `Serialize` would scan each key for escapes.
+fn member(out: &mut Vec<u8>, start: &str, value: impl Serialize) {
+    out.extend_from_slice(start.as_bytes());
+    serde_json::to_writer(out, &value).expect("a Vec takes every write");
+}
+
+fn optional(out: &mut Vec<u8>, start: &str, value: Option<impl Serialize>) {
+    value.into_iter().for_each(|value| member(out, start, value));
 }
 
 impl<'a> Record<'a> {
     pub fn new(event: Event, agent: Option<&'a Agent>, decision: impl Into<Option<Verdict>>) -> Self {
         Self {
-            v: FORMAT_VERSION,
             time: SystemTime::now(),
             event,
             agent: agent.map(|agent| agent.name.as_str()),
@@ -147,8 +134,31 @@ impl<'a> Record<'a> {
     /// Leaves the object open, for the chain to close.
     pub fn write_open(&self, out: &mut Vec<u8>) {
         let line_start = out.len();
-        serde_json::to_writer(&mut *out, self).expect("a Vec takes every write");
-        out.pop();
+        member(out, r#"{"v":"#, FORMAT_VERSION);
+        let _ = write!(
+            out,
+            r#","time":"{}""#,
+            humantime::format_rfc3339_millis(self.time.max(SystemTime::UNIX_EPOCH))
+        );
+        member(out, r#","event":"#, self.event);
+        member(out, r#","agent":"#, self.agent);
+        member(out, r#","tool":"#, self.tool);
+        member(out, r#","decision":"#, self.decision);
+        optional(out, r#","on_behalf_of":"#, self.on_behalf_of);
+        optional(out, r#","role":"#, self.role);
+        optional(out, r#","enrolment":"#, self.enrolment);
+        optional(out, r#","parent":"#, self.parent);
+        optional(out, r#","upstream":"#, self.upstream);
+        optional(out, r#","class":"#, self.class);
+        optional(out, r#","rule":"#, self.rule);
+        optional(out, r#","reason":"#, self.reason);
+        optional(out, r#","peer":"#, self.peer.as_ref());
+        optional(out, r#","left_out":"#, self.left_out);
+        optional(out, r#","call":"#, self.call);
+        optional(out, r#","outcome":"#, self.outcome);
+        optional(out, r#","bytes":"#, self.bytes);
+        optional(out, r#","ms":"#, self.ms);
+
         if let Some(arguments) = self.arguments {
             // Written by hand after the rest, so that numbers keep their spelling.
 
@@ -169,7 +179,7 @@ impl<'a> Record<'a> {
             }
         }
         // So that the file is as safe on a terminal as what `audit show` prints.
-        if out[line_start..].iter().any(|byte| *byte >= 0x7f) {
+        if out[line_start..].iter().fold(0, |most, byte| *byte.max(&most)) >= 0x7f {
             let line = printable(&String::from_utf8_lossy(&out.split_off(line_start)));
             out.extend_from_slice(line.as_bytes());
         }

@@ -23,6 +23,8 @@ use super::{
 
 const LONGEST_DELAY: Duration = Duration::from_millis(100);
 
+/// Written without that delay, so that the buffers stay small enough for the processor's cache.
+const FULL_GROUP: usize = 128 << 10;
 /// Past these the disk is not keeping up, which counts as failing.
 const LARGEST_BACKLOG: usize = 32 << 20;
 const LONGEST_STALL: Duration = Duration::from_secs(2);
@@ -103,11 +105,11 @@ impl Writer {
         if start > LARGEST_BACKLOG {
             return Err(Unwritable);
         }
-        if start == 0 {
-            self.0.wake.notify_one();
-        }
         record.write_open(&mut queue.lines);
         queue.head.seal(&mut queue.lines, start);
+        if start == 0 || (start..queue.lines.len()).contains(&(FULL_GROUP - 1)) {
+            self.0.wake.notify_one();
+        }
         Ok(queue.head.seq)
     }
 
@@ -151,7 +153,11 @@ impl Shared {
             if !is_retry && disk.unsynced_since.is_none() {
                 self.wake.wait_while(&mut queue, |queue| queue.lines.is_empty() && is_unhurried(queue));
             }
-            self.wake.wait_while_for(&mut queue, is_unhurried, LONGEST_DELAY);
+            self.wake.wait_while_for(
+                &mut queue,
+                |queue| is_unhurried(queue) && (is_retry || queue.lines.len() < FULL_GROUP),
+                LONGEST_DELAY,
+            );
             if !is_retry {
                 std::mem::swap(&mut lines, &mut queue.lines);
                 last_seq = queue.head.seq;

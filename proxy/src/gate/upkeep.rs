@@ -106,6 +106,8 @@ impl Gate {
             }
             self.tend();
 
+            self.identity.note_time();
+            crate::wire::release_spare_buffers();
             self.warn_of_endings(&mut warned);
             self.oauth.report_unused_tokens(self);
         }

@@ -1,13 +1,15 @@
 //! Proofs of possession (RFC 9449), with server nonces and a replay check.
 
 use std::{
-    collections::HashSet,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
+use foldhash::HashSet;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::Value;
 use url::Url;
 
 use super::{
@@ -64,22 +66,38 @@ pub struct Target<'a> {
 
 /// A proof that is well formed, signed by its key and made for this request. It is not yet known to be fresh.
 pub struct Proof {
-    pub key: PublicKey,
+    pub key: Arc<PublicKey>,
     claims: Claims,
+    /// As it was sent, unless it was known.
+    jwk: Option<Value>,
 }
+
+/// The key of a token's first good proof, with its JWK as that had it.
+pub type KnownKey = OnceLock<(Value, Arc<PublicKey>)>;
 
 impl Proof {
     pub fn verify(headers: &HeaderMap, target: &Target<'_>) -> Result<Self, Refusal> {
+        Self::verify_knowing(headers, target, &KnownKey::new())
+    }
+
+    pub(super) fn verify_knowing(
+        headers: &HeaderMap,
+        target: &Target<'_>,
+        known: &KnownKey,
+    ) -> Result<Self, Refusal> {
         let ensure = |holds: bool, cause| if holds { Ok(()) } else { Err(Refusal::BadProof(cause)) };
         let mut values = headers.get_all(PROOF_HEADER).iter();
         let (Some(value), None) = (values.next(), values.next()) else {
             return Err(Refusal::BadProof("exactly one DPoP header is needed"));
         };
         let jwt = value.to_str().ok().and_then(Jwt::<Claims>::parse);
-        let jwt = jwt.ok_or(Refusal::BadProof("the proof is not a JWT with jti, htm, htu and iat"))?;
+        let mut jwt = jwt.ok_or(Refusal::BadProof("the proof is not a JWT with jti, htm, htu and iat"))?;
         ensure(jwt.header.typ.as_deref() == Some("dpop+jwt"), "the proof's typ must be dpop+jwt")?;
-        let jwk = jwt.header.jwk.as_ref().ok_or(Refusal::BadProof("the proof has no jwk"))?;
-        let key = PublicKey::from_jwk(jwk).map_err(Refusal::BadProof)?;
+        let jwk = jwt.header.jwk.take().ok_or(Refusal::BadProof("the proof has no jwk"))?;
+        let (key, jwk) = match known.get().filter(|(same, _)| *same == jwk) {
+            Some((_, key)) => (key.clone(), None),
+            None => (PublicKey::from_jwk(&jwk).map_err(Refusal::BadProof)?.into(), Some(jwk)),
+        };
         let claims =
             jwt.verify(&key).ok_or(Refusal::BadProof("the proof's signature or algorithm is wrong"))?;
         ensure(!claims.jti.is_empty(), "the proof's jti is empty")?;
@@ -87,7 +105,14 @@ impl Proof {
         ensure(is_same_url(&claims.htu, target.url), "the proof is for another URL")?;
         let is_for_token = target.token_hash.is_none_or(|hash| claims.ath.as_deref() == Some(hash));
         ensure(is_for_token, "the proof is for another token")?;
-        Ok(Self { key, claims })
+        Ok(Self { key, claims, jwk })
+    }
+
+    pub(super) fn remember_key(&mut self, known: &KnownKey) {
+        if let Some(jwk) = self.jwk.take().filter(|jwk| known.get().is_none() && jwk.to_string().len() <= 512)
+        {
+            let _ = known.set((jwk, self.key.clone()));
+        }
     }
 
     pub fn into_body(self) -> SignedBody {
@@ -133,7 +158,7 @@ impl Generations {
         self.current.get_or_insert_with(|| Generation {
             nonce: random_id(),
             since: now,
-            used: HashSet::new(),
+            used: HashSet::default(),
         })
     }
 
@@ -182,7 +207,8 @@ mod tests {
         let (nonces, start) = (Nonces::default(), Instant::now());
         let nonce = nonces.0.lock().current(start).nonce.clone();
         let proof = |jti: &str| Proof {
-            key: SigningKey::from_seed(&[1; 32]).public,
+            key: SigningKey::from_seed(&[1; 32]).public.into(),
+            jwk: None,
             claims: Claims {
                 jti: jti.into(),
                 htm: String::new(),

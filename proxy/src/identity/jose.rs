@@ -1,6 +1,8 @@
 //! Signed JWTs and the keys that sign them.
 
-use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use std::sync::Arc;
+
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, ED25519, Ed25519KeyPair, KeyPair, ParsedPublicKey};
 use jsonwebtoken::{Algorithm, DecodingKey};
 use serde::{Deserialize, Serialize, de::DeserializeOwned, de::IgnoredAny};
 use serde_json::{Value, json};
@@ -17,6 +19,8 @@ const LONGEST_JWT: usize = 24 * 1024;
 pub struct PublicKey {
     algorithm: Algorithm,
     key: DecodingKey,
+    /// For the kinds that sign a proof for each call, so that the point is checked once and not each time.
+    parsed: Option<Arc<ParsedPublicKey>>,
     /// The JWK's required members in the form that RFC 7638 hashes.
     pub canonical_jwk: String,
     pub thumbprint: String,
@@ -79,7 +83,23 @@ impl PublicKey {
     }
 
     fn new(algorithm: Algorithm, key: DecodingKey, canonical_jwk: String) -> Self {
-        Self { algorithm, key, thumbprint: base64(sha256(&canonical_jwk)), canonical_jwk }
+        let parsed = match algorithm {
+            Algorithm::ES256 => {
+                ParsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, key.try_get_as_bytes().unwrap_or_default())
+                    .ok()
+            }
+            Algorithm::EdDSA => {
+                ParsedPublicKey::new(&ED25519, key.try_get_as_bytes().unwrap_or_default()).ok()
+            }
+            _ => None,
+        };
+        Self {
+            algorithm,
+            key,
+            parsed: parsed.map(Arc::new),
+            thumbprint: base64(sha256(&canonical_jwk)),
+            canonical_jwk,
+        }
     }
 
     pub fn jwk(&self) -> Value {
@@ -158,8 +178,12 @@ impl<'a, Claims: DeserializeOwned> Jwt<'a, Claims> {
             (own, Ok(named)) if own == named => own,
             _ => return false,
         };
-        jsonwebtoken::crypto::verify(self.signature, self.signed.as_bytes(), &key.key, algorithm)
-            .unwrap_or(false)
+        match &key.parsed {
+            Some(parsed) => from_base64(self.signature)
+                .is_some_and(|signature| parsed.verify_sig(self.signed.as_bytes(), &signature).is_ok()),
+            None => jsonwebtoken::crypto::verify(self.signature, self.signed.as_bytes(), &key.key, algorithm)
+                .unwrap_or(false),
+        }
     }
 }
 

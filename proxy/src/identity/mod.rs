@@ -9,12 +9,13 @@ mod jose;
 mod refusal;
 mod registry;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Result;
 pub use binding::Binding;
 pub use code::Code;
 pub use dpop::{NONCE_HEADER, Nonces, PROOF_HEADER, Proof, SignedBody, Target};
+use foldhash::HashMap;
 use http::{HeaderMap, header};
 pub use jose::{ALGORITHMS, Jwt, PublicKey, SigningKey};
 use parking_lot::Mutex;
@@ -150,10 +151,11 @@ impl Identity {
                 (Some(Binding::Key(bound_to)), Scheme::Dpop) => {
                     let address = [&arrival.url.origin, request.uri().path()].concat();
                     let target = dpop::Target { method, url: &address, token_hash: Some(&token.hash) };
-                    let proof = dpop::Proof::verify(headers, &target)?;
+                    let mut proof = Proof::verify_knowing(headers, &target, &token.key)?;
                     if proof.key.thumbprint != *bound_to {
                         return Err(Refusal::ProofByOtherKey);
                     }
+                    proof.remember_key(&token.key);
                     self.nonces.spend(&proof, now)?;
                     proof.into_body()
                 }
@@ -191,16 +193,20 @@ impl Identity {
         self.registry.borrow().standing(&caller.token, clock::now()).map(drop)
     }
 
+    /// The end of an enrolment or of a grace period comes with no change of state. One timer for all who wait
+    /// costs less than one for each call.
+    pub fn note_time(&self) {
+        self.registry.send_modify(|_| {});
+    }
+
     /// Waits until [`Self::standing`] fails.
     pub async fn taken_back(&self, caller: &Caller) -> Refusal {
-        // The end of an enrolment or of a grace period comes with no change of state.
-        const CLOCK_CHECK: Duration = Duration::from_secs(1);
         let mut changes = self.registry.subscribe();
         loop {
             if let Err(refusal) = self.standing(caller) {
                 return refusal;
             }
-            let _ = tokio::time::timeout(CLOCK_CHECK, changes.changed()).await;
+            let _ = changes.changed().await;
         }
     }
 }

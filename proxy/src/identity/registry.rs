@@ -1,14 +1,16 @@
 //! Keys and enrolments as of one moment, in memory, so that no request waits for the database.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use aws_lc_rs::{constant_time, hmac};
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
     Binding, CLOCK_LEEWAY, Refusal,
+    dpop::KnownKey,
     jose::{Jwt, SigningKey},
 };
 use crate::{
@@ -46,6 +48,7 @@ pub struct Token {
     key_id: String,
     /// What a proof's `ath` must be.
     pub hash: String,
+    pub(super) key: KnownKey,
 }
 
 pub struct Registry {
@@ -120,6 +123,7 @@ impl Registry {
             claims: jwt.verify(&key.public)?,
             key_id: key.public.thumbprint.clone(),
             hash: base64(sha256(text)),
+            key: KnownKey::new(),
         })
     }
 

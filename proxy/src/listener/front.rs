@@ -140,7 +140,8 @@ pub async fn admit(
             streamable::endpoint(gate.clone(), arrival, request.map(axum::body::Body::new)).await
         } else {
             request.extensions_mut().insert(arrival);
-            routes.clone().oneshot(request).await.into_response()
+            // Boxed, since each connection keeps room for this function's future.
+            Box::pin(routes.clone().oneshot(request)).await.into_response()
         }
     };
     response.headers_mut().extend(date().map(|date| (header::DATE, date)));

@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::oneshot;
 
 pub struct Lobby {
     capacity: usize,
@@ -19,7 +19,7 @@ pub struct Lobby {
 
 #[derive(Default)]
 struct Places {
-    by_source: HashMap<IpAddr, BTreeMap<u64, CancellationToken>>,
+    by_source: HashMap<IpAddr, BTreeMap<u64, oneshot::Sender<()>>>,
     taken: usize,
     last_number: u64,
 }
@@ -29,11 +29,10 @@ pub struct Place {
     lobby: Arc<Lobby>,
     source: IpAddr,
     number: u64,
-    pub lost: CancellationToken,
 }
 
 impl Places {
-    fn remove(&mut self, source: IpAddr, number: u64) -> Option<CancellationToken> {
+    fn remove(&mut self, source: IpAddr, number: u64) -> Option<oneshot::Sender<()>> {
         let own = self.by_source.get_mut(&source)?;
         let place = own.remove(&number)?;
         if own.is_empty() {
@@ -48,7 +47,7 @@ impl Places {
             self.by_source.iter().filter_map(|(source, own)| Some((own.len(), *own.keys().next()?, *source)));
         let (_, number, source) =
             oldest.max_by_key(|(count, number, _)| (*count, std::cmp::Reverse(*number)))?;
-        self.remove(source, number).map(|place| place.cancel())
+        self.remove(source, number)?.send(()).ok()
     }
 }
 
@@ -57,20 +56,21 @@ impl Lobby {
         Arc::new(Self { capacity, places: Mutex::default() })
     }
 
-    pub fn enter(self: &Arc<Self>, address: IpAddr) -> Place {
+    /// The receiver gets its message if the place is lost.
+    pub fn enter(self: &Arc<Self>, address: IpAddr) -> (Place, oneshot::Receiver<()>) {
         let source = match address.to_canonical() {
             // One machine can have a whole /64.
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             v4 => v4,
         };
-        let (mut places, lost) = (self.places.lock(), CancellationToken::new());
+        let (mut places, (turn_out, lost)) = (self.places.lock(), oneshot::channel());
         if places.taken >= self.capacity {
             places.turn_one_out();
         }
         (places.taken, places.last_number) = (places.taken + 1, places.last_number + 1);
         let number = places.last_number;
-        places.by_source.entry(source).or_default().insert(number, lost.clone());
-        Place { lobby: self.clone(), source, number, lost }
+        places.by_source.entry(source).or_default().insert(number, turn_out);
+        (Place { lobby: self.clone(), source, number }, lost)
     }
 }
 
@@ -87,11 +87,11 @@ mod tests {
     #[test]
     fn a_crowd_from_one_network_turns_out_only_its_own() {
         let lobby = Lobby::new(4);
-        let agent = lobby.enter([192, 0, 2, 1].into());
-        let crowd: Vec<_> =
+        let mut agent = lobby.enter([192, 0, 2, 1].into());
+        let mut crowd: Vec<_> =
             (0..10).map(|host| lobby.enter([0x2001, 0xdb8, 0, 0, 0, 0, 0, host].into())).collect();
-        assert!(!agent.lost.is_cancelled());
-        let lost: Vec<_> = crowd.iter().map(|place| place.lost.is_cancelled()).collect();
+        assert!(agent.1.try_recv().is_err());
+        let lost: Vec<_> = crowd.iter_mut().map(|(_, lost)| lost.try_recv().is_ok()).collect();
         assert_eq!(lost, [[true; 7].as_slice(), &[false; 3]].concat());
     }
 }

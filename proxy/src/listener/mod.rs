@@ -27,7 +27,7 @@ use hyper_util::{
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::Semaphore,
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
@@ -83,14 +83,12 @@ pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bo
         match accepted {
             Ok((stream, peer)) => match room.clone().try_acquire_owned() {
                 Ok(permit) => {
-                    let place = strangers.enter(peer.ip());
-                    let lost = place.lost.clone();
-                    tokio::spawn(lost.run_until_cancelled_owned(server.clone().connection(
-                        stream,
-                        peer,
-                        (place, permit),
-                        connections.watcher(),
-                    )));
+                    let (place, lost) = strangers.enter(peer.ip());
+                    let (server, watcher) = (server.clone(), connections.watcher());
+                    tokio::spawn(async move {
+                        let _permit = permit;
+                        tokio::select! { biased; Ok(()) = lost => {}, () = server.connection(stream, peer, place, watcher) => {} }
+                    });
                     // One that has lost its place is closed before the next is taken.
                     tokio::task::yield_now().await;
                 }
@@ -117,7 +115,7 @@ impl Server {
         self: Arc<Self>,
         stream: TcpStream,
         peer: SocketAddr,
-        (place, _permit): (lobby::Place, OwnedSemaphorePermit),
+        place: lobby::Place,
         watcher: Watcher,
     ) {
         let _ = stream.set_nodelay(true);
@@ -140,10 +138,9 @@ impl Server {
         });
         let service = hyper::service::service_fn(|request| {
             let (server, connection) = (self.clone(), connection.clone());
-            // Boxed, or each idle connection would keep room for it.
-            Box::pin(async move {
+            async move {
                 Ok::<_, Infallible>(front::admit(&server.gate, &server.routes, connection, request).await)
-            })
+            }
         });
         if let Err(error) = watcher.watch(self.http.serve_connection(TokioIo::new(stream), service)).await {
             tracing::debug!("the connection from {peer} ended: {error}");

@@ -52,7 +52,7 @@ async fn among_strangers(
     request: Request,
     next: Next,
 ) -> Response {
-    let place = lobby.enter(arrival.peer.address());
+    let (_place, lost) = lobby.enter(arrival.peer.address());
     let crowded = || {
         (
             StatusCode::SERVICE_UNAVAILABLE,
@@ -61,7 +61,7 @@ async fn among_strangers(
         )
             .into_response()
     };
-    place.lost.run_until_cancelled(next.run(request)).await.unwrap_or_else(crowded)
+    tokio::select! { response = next.run(request) => response, _ = lost => crowded() }
 }
 
 async fn nothing_here(

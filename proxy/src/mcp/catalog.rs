@@ -4,10 +4,7 @@
 //! one name, the first to list it keeps the name for good, and the other's gets a prefix. So it is, too,
 //! where two gates of a family define one tool differently, since neither can be trusted to speak for both.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 
 use indexmap::IndexMap;
 use parking_lot::Mutex;
@@ -32,7 +29,7 @@ pub struct Family {
 pub struct Catalog {
     pub families: Vec<Family>,
     /// By the name that agents see.
-    pub names: IndexMap<String, Named>,
+    pub names: IndexMap<String, Named, foldhash::fast::RandomState>,
 }
 
 /// What a name stands for: one definition of one tool of a family.
@@ -52,7 +49,7 @@ impl Named {
 
 /// The catalog for each part of the gate that has been asked for, kept until a view in it changes.
 #[derive(Default)]
-pub struct Catalogs(Mutex<HashMap<Vec<String>, Arc<Catalog>>>);
+pub struct Catalogs(Mutex<foldhash::HashMap<Vec<String>, Arc<Catalog>>>);
 
 impl Catalogs {
     /// `scope` has names that an upstream must all go by. `absent` are debuggers that may come back.

@@ -25,7 +25,7 @@ pub const MOST_KEPT: usize = 1024;
 
 #[derive(Default)]
 pub struct Presences {
-    by_enrolment: Mutex<HashMap<String, Arc<Presence>>>,
+    by_enrolment: Mutex<foldhash::HashMap<String, Arc<Presence>>>,
     by_account: Mutex<HashMap<String, Arc<Account>>>,
 }
 

@@ -13,12 +13,10 @@ use super::Listening;
 const LISTEN: &str = "0A";
 
 /// Sandboxes and small kernels lack sock_diag. The files say the same, but take milliseconds to read.
-pub fn listening() -> io::Result<Vec<Listening>> {
-    from_sock_diag().or_else(|_| from_proc())
-}
+pub use from_proc as listening;
 
 /// The layouts are those of `nlmsghdr`, `inet_diag_req_v2` and `inet_diag_msg`, in sock_diag(7).
-fn from_sock_diag() -> io::Result<Vec<Listening>> {
+pub fn from_sock_diag() -> io::Result<Vec<Listening>> {
     const BY_FAMILY: u16 = 20;
     const DONE: u16 = 3;
     const REQUEST_A_DUMP: u16 = 0x301;
@@ -67,7 +65,7 @@ fn field<const N: usize>(message: &[u8], at: usize) -> io::Result<[u8; N]> {
     message.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(io::ErrorKind::InvalidData.into())
 }
 
-fn from_proc() -> io::Result<Vec<Listening>> {
+pub fn from_proc() -> io::Result<Vec<Listening>> {
     let mut sockets = Vec::new();
     for path in ["/proc/net/tcp", "/proc/net/tcp6"] {
         let table = match File::open(path) {

@@ -26,7 +26,11 @@ impl Listening {
     }
 }
 
-/// Off the thread that serves calls, since on some systems it takes milliseconds.
+/// Off the thread that serves calls, where it takes milliseconds.
 pub async fn listening() -> io::Result<Vec<Listening>> {
+    #[cfg(target_os = "linux")]
+    if let Ok(table) = platform::from_sock_diag() {
+        return Ok(table);
+    }
     tokio::task::spawn_blocking(platform::listening).await?
 }

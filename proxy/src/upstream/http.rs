@@ -160,7 +160,7 @@ impl HttpLink {
         mut message: Outgoing<'_>,
     ) -> Result<Reply, Failure> {
         let (headers, is_post) = (&mut message.headers, method == Method::POST);
-        headers.reserve(8);
+        headers.reserve(6);
         headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let optional = [(SESSION_HEADER, &self.session_id), (VERSION_HEADER, &self.version)];

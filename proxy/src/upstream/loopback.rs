@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use super::Failure;
 use crate::{
     config::HttpEndpoint,
-    sockets,
+    sockets::{self, Listening},
     wire::{Dial, Pool},
 };
 
@@ -26,12 +26,18 @@ pub struct Loopback {
     pub endpoint: HttpEndpoint,
     /// The gate's listener, which may have the same port on another address.
     own_listener: Option<SocketAddr>,
+    /// When it began.
     last_clean_check: Mutex<Option<Instant>>,
+    /// The listeners that have been found to be the owner's. A socket does not change hands.
+    owned: Mutex<Vec<Listening>>,
 }
 
 impl Loopback {
     pub fn pool(endpoint: HttpEndpoint, own_listener: Option<SocketAddr>) -> Arc<Pool<Self>> {
-        Arc::new(Pool::new(Self { endpoint, own_listener, last_clean_check: Mutex::default() }, false))
+        Arc::new(Pool::new(
+            Self { endpoint, own_listener, last_clean_check: Mutex::default(), owned: Mutex::default() },
+            false,
+        ))
     }
 
     async fn connect(&self) -> Result<TcpStream, Failure> {
@@ -61,11 +67,14 @@ impl Loopback {
         table.retain(|socket| socket.address.port() == port && Some(socket.address) != self.own_listener);
         // Every one: on Windows a second program can bind x64dbg's port beside it, and would get the token.
         if let Some(owner) = self.endpoint.owner
-            && (table.is_empty() || !table.iter().all(|socket| socket.is_owned_by(owner)))
+            && (table.is_empty() || *self.owned.lock() != table)
         {
-            return Err(Failure::Exposed(format!(
-                "another program than process {owner} listens on its port {port}, so nothing is sent there"
-            )));
+            if table.is_empty() || !table.iter().all(|socket| socket.is_owned_by(owner)) {
+                return Err(Failure::Exposed(format!(
+                    "another program than process {owner} listens on its port {port}, so nothing is sent there"
+                )));
+            }
+            self.owned.lock().clone_from(&table);
         }
         match table.iter().find(|socket| !socket.address.ip().to_canonical().is_loopback()) {
             _ if self.endpoint.allow_exposed => Ok(()),
@@ -90,16 +99,24 @@ impl Dial for Loopback {
 
     async fn dial(&self) -> Result<TcpStream, Failure> {
         let stream = self.connect().await.inspect_err(|_| *self.last_clean_check.lock() = None)?;
+        let (connected, has_owner) = (Instant::now(), self.endpoint.owner.is_some());
+        if has_owner {
+            // Connections that are made together can then share one check.
+            tokio::task::yield_now().await;
+        }
         // A port can change hands in less time than a check lasts, and its new owner would get the token.
-        let is_checked = self.endpoint.owner.is_none()
-            && self.last_clean_check.lock().is_some_and(|at| at.elapsed() < CHECK_LASTS);
-        if !is_checked && (!self.endpoint.allow_exposed || self.endpoint.owner.is_some()) {
+        let is_checked = self
+            .last_clean_check
+            .lock()
+            .is_some_and(|at| if has_owner { at > connected } else { at.elapsed() < CHECK_LASTS });
+        if !is_checked && (!self.endpoint.allow_exposed || has_owner) {
+            let begun = Instant::now();
             if let Err(exposed) = self.check().await {
                 // It may just have closed, and then it is down and not forwarded from elsewhere.
                 self.connect().await?;
                 return Err(exposed);
             }
-            *self.last_clean_check.lock() = Some(Instant::now());
+            *self.last_clean_check.lock() = Some(begun);
         }
         Ok(stream)
     }

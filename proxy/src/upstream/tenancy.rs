@@ -1,11 +1,11 @@
 //! Who has which session with an upstream: opening one, handing it over, and ending it.
 
 use std::{
-    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{Failure, OPENING_TIME, Session, Upstream};

@@ -1,12 +1,13 @@
 //! All that the gate knows of an upstream's tools at one moment.
 
-use std::{collections::HashMap, fs, path::Path, sync::Arc};
+use std::{fs, path::Path, sync::Arc};
 
 use arc_swap::ArcSwapOption;
 use breakgate_policy::{
     Classifier, Detection, Disk, Json, Paths, Platform, Problem, Profile, Role, ToolCall, did_you_mean,
 };
 use bytes::Bytes;
+use foldhash::{HashMap, fast::RandomState};
 use indexmap::IndexMap;
 use toml::Spanned;
 
@@ -29,7 +30,7 @@ pub struct Listing {
     in_modern_lane: Arc<ArcSwapOption<ServerInfo>>,
     /// As they came, to see at a glance that nothing has changed.
     pub pages: Vec<Bytes>,
-    pub tools: IndexMap<String, Tool>,
+    pub tools: IndexMap<String, Tool, RandomState>,
 }
 
 pub struct Tool {
@@ -50,7 +51,7 @@ impl Listing {
         pages: Vec<Bytes>,
         view: &View,
     ) -> Result<Self, Failure> {
-        let mut tools = IndexMap::new();
+        let mut tools = IndexMap::default();
         for page in &pages {
             let Some(Json::Array(definitions)) = tree(page)?.take("tools") else {
                 return Err(Failure::Declined("sent a tool list without `tools`".into()));

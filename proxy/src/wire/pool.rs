@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::{Request, Response, response::Parts};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -23,13 +23,13 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::TooLong;
+use super::{TooLong, spare};
 
 /// Well under the five seconds after which common servers close an idle connection.
 const LONGEST_IDLE: Duration = Duration::from_secs(2);
 
 /// Each connection keeps a buffer that has grown to this.
-const LARGEST_READ: usize = 128 << 10;
+const LARGEST_READ: usize = 64 << 10;
 
 type Connection = SendRequest<Full<Bytes>>;
 type Idle = Mutex<Vec<(Connection, Instant)>>;
@@ -179,7 +179,7 @@ impl Reply {
             .ok()
             .filter(|size| *size <= limit)
             .ok_or_else(too_long)?;
-        let mut whole = BytesMut::new();
+        let mut whole = Vec::new();
         while let Some(chunk) = self.chunk().await? {
             if whole.is_empty() && chunk.len() == announced && self.chunk().await?.is_none() {
                 return Ok(chunk);
@@ -187,9 +187,11 @@ impl Reply {
             if whole.len() + chunk.len() > limit {
                 return Err(too_long());
             }
-            whole.reserve(announced.saturating_sub(whole.len()));
+            if whole.is_empty() {
+                whole = spare::take(announced);
+            }
             whole.extend_from_slice(&chunk);
         }
-        Ok(whole.freeze())
+        Ok(spare::lend(whole))
     }
 }

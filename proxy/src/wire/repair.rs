@@ -1,11 +1,13 @@
 //! Makes valid JSON of a reply whose strings hold a target's raw bytes.
 
-use std::fmt::Write;
+use std::{fmt::Write, sync::LazyLock};
+
+use memchr::memmem::Finder;
 
 /// Half a surrogate pair is valid to JSON's grammar, and still makes many clients drop the whole reply.
 pub fn may_hold_surrogate(bytes: &[u8]) -> bool {
-    memchr::memmem::find_iter(bytes, br"\u")
-        .any(|at| matches!(bytes[at + 2..], [b'd' | b'D', b'8'..=b'f', ..]))
+    static ESCAPE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br"\u"));
+    ESCAPE.find_iter(bytes).any(|at| matches!(bytes[at + 2..], [b'd' | b'D', b'8'..=b'f', ..]))
 }
 
 /// A control character becomes its escape. A byte that is not UTF-8 becomes the four characters `\xNN`,

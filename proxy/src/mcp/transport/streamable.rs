@@ -57,7 +57,13 @@ async fn serve(mut visit: Visit, head: Parts, body: Bytes) -> Result<Response, R
     }
     match head.method {
         Method::POST => match receive(&visit, &head.headers, &body, claims_modern)? {
-            Some(request) => Ok(respond(visit, request, head.headers).await),
+            Some(request) => {
+                let (takes_stream, mirrored) =
+                    (takes_stream(&request, &head.headers), request.client.map(|_| head.headers));
+                // They are parts of the connection's buffer, which can then be used again.
+                drop((head.uri, body));
+                Ok(respond(visit, request, takes_stream, mirrored).await)
+            }
             None => Ok(StatusCode::ACCEPTED.into_response()),
         },
         Method::GET if !claims_modern => Ok(notifications(visit)),
@@ -116,12 +122,21 @@ fn notifications(visit: Visit) -> Response {
     }))
 }
 
-async fn respond(mut visit: Visit, request: message::Request, headers: HeaderMap) -> Response {
+fn takes_stream(request: &message::Request, headers: &HeaderMap) -> bool {
     let accepts_events = headers
         .get_all(header::ACCEPT)
         .iter()
-        .any(|types| memchr::memmem::find(types.as_bytes(), b"text/event-stream").is_some());
-    let takes_stream = accepts_events || matches!(request.method, message::Method::Listen(_));
+        .any(|types| types.to_str().is_ok_and(|types| types.contains("text/event-stream")));
+    accepts_events || matches!(request.method, message::Method::Listen(_))
+}
+
+/// `mirrored` has a modern request's headers.
+async fn respond(
+    mut visit: Visit,
+    request: message::Request,
+    takes_stream: bool,
+    mirrored: Option<HeaderMap>,
+) -> Response {
     let mut new_session = None;
     if let message::Method::Initialize(client) = request.method {
         visit.client = client;
@@ -133,7 +148,7 @@ async fn respond(mut visit: Visit, request: message::Request, headers: HeaderMap
         .ok();
     }
     if let Some(client) = request.client {
-        (visit.client, visit.mirrored) = (client, Some(headers));
+        (visit.client, visit.mirrored) = (client, mirrored);
     }
     let is_modern = visit.client.revision.is_modern();
     let mut underway = Underway::start(visit, request, takes_stream);
