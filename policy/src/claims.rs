@@ -52,7 +52,8 @@ impl Pattern {
     }
 }
 
-fn one_or_more(value: &Value) -> &[Value] {
+/// A claim that is a list, or one value in its place.
+pub fn one_or_more(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 

@@ -22,7 +22,7 @@ mod scope;
 mod shape;
 mod syntax;
 
-pub use claims::Claims;
+pub use claims::{Claims, one_or_more};
 pub use class::Class;
 pub use classifier::{ClassGlobs, Classed, Classifier};
 pub use decide::{Context, Decision, Permit, Reason, Refused, ToolCall, Verdict};

@@ -102,7 +102,7 @@ fn grants(upstream: SocketAddr) {
         ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
         ("subject_token_type", "urn:ietf:params:oauth:token-type:access_token"),
         ("subject_token", &parent),
-        ("scope", "read tool:SetLabel"),
+        ("scope", "read"),
     ];
     alone("Token by exchange", || {
         repeat(process, 4, 1_000, |_| || drop(keyed::grant(gate, None, &exchange).access_token()))

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     audit::Event,
     clock::{self, Seconds},
-    home::{Home, private_file},
+    home::{Home, create_private},
     identity::Binding,
     store::{Invite, Kind},
     text::read_file,
@@ -47,11 +47,7 @@ impl Certificate {
             .issue_to_client(name, request.as_deref())
             .context("no certificate was issued")?;
         let path = self.output.unwrap_or_else(|| format!("{name}.pem").into());
-        let written = private_file()
-            .write(true)
-            .create_new(true)
-            .open(&path)
-            .and_then(|mut file| file.write_all(issued.pem.as_bytes()));
+        let written = create_private(&path).and_then(|mut file| file.write_all(issued.pem.as_bytes()));
         written
             .with_context(|| format!("{} can't be written; name a new file with --output", path.display()))?;
         let agent =

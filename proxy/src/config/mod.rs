@@ -1,5 +1,6 @@
 //! `breakgate.toml`, read and checked whole before any of it is used.
 
+mod file;
 mod flags;
 mod issuers;
 mod lab;
@@ -7,6 +8,7 @@ mod oauth;
 mod secret;
 mod source;
 mod upstream;
+mod values;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -16,75 +18,28 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
-use breakgate_policy::{Problem, ProfileSpec, Profiles, RoleSpec, Roles};
+use breakgate_policy::{Problem, ProfileSpec, Profiles, Roles};
+use file::File;
 pub use flags::{ConfigFlags, ListenFlags};
-use indexmap::IndexMap;
-use issuers::IssuerTable;
 pub use issuers::{Issuer, IssuerKind, IssuerProof, SignIn};
 pub use lab::GateEndpoint;
 use lab::Lab;
 pub use secret::TokenSource;
 use serde::Deserialize;
 pub use source::Source;
-use toml::Spanned;
-use upstream::UpstreamTable;
 pub use upstream::{ChildEndpoint, HttpEndpoint, ProfileChoice, Transport, UpstreamConfig};
+use values::{parse_approval_wait, parse_metrics, parse_origin, read};
+pub use values::{parse_listen, parse_token_lifetime};
 
 use crate::{
-    clock::{self, MINUTE, Seconds},
+    clock::Seconds,
     discovery::Found,
     home::Home,
-    identity::LONGEST_TOKEN,
     listener::{CertificatePort, PublicUrl, Urls},
     text::read_file,
 };
 
-const FORMAT_VERSION: u32 = 1;
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 8443);
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct File {
-    version: Option<Spanned<u32>>,
-    listen: Option<Spanned<String>>,
-    public_url: Option<Spanned<OneOrMore>>,
-    allowed_origins: Vec<Spanned<String>>,
-    access_token_lifetime: Option<Spanned<String>>,
-    discover: Option<bool>,
-    approval_wait: Option<Spanned<String>>,
-    metrics: Option<Spanned<String>>,
-    audit: AuditTable,
-    tls: Option<OwnTls>,
-    acme: Option<Spanned<Acme>>,
-    ngrok_api_ports: Option<Vec<u16>>,
-    oauth: oauth::OAuthTable,
-    client_certificates: Option<CertificateTable>,
-    issuers: IndexMap<Spanned<String>, IssuerTable>,
-    upstreams: IndexMap<Spanned<String>, UpstreamTable>,
-    roles: IndexMap<Spanned<String>, RoleSpec>,
-    profiles: IndexMap<Spanned<String>, ProfileSpec>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct AuditTable {
-    file_bytes: Option<std::num::NonZeroU64>,
-    stdout: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct CertificateTable {
-    listen: Spanned<String>,
-    public_url: Option<Spanned<String>>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a URL, or a list of URLs")]
-enum OneOrMore {
-    One(String),
-    More(Vec<String>),
-}
 
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -262,152 +217,4 @@ impl Config {
         );
         Ok(())
     }
-}
-
-impl File {
-    fn listening(&self, base_dir: &Path) -> Result<Listening, Problem> {
-        if let Some(version) = self.version.as_ref().filter(|version| *version.get_ref() != FORMAT_VERSION) {
-            let cause = format!(
-                "this breakgate reads config version {FORMAT_VERSION}; a newer one reads later versions"
-            );
-            return Err(Problem::new(version.span(), cause));
-        }
-        let urls = |written: &Spanned<OneOrMore>| {
-            let texts = match written.get_ref() {
-                OneOrMore::One(text) => std::slice::from_ref(text),
-                OneOrMore::More(texts) => texts,
-            };
-            texts
-                .iter()
-                .map(|text| text.parse().map_err(|cause: String| Problem::new(written.span(), cause)))
-                .collect()
-        };
-        if let Some(acme) =
-            self.acme.as_ref().filter(|acme| !acme.get_ref().accept_terms || self.tls.is_some())
-        {
-            return Err(Problem::new(
-                acme.span(),
-                "[acme] needs `accept_terms = true`, which accepts the authority's terms of service, and no [tls]",
-            ));
-        }
-        let certificate_port = |table: &CertificateTable| {
-            Ok(CertificatePort {
-                listen: read(&table.listen, parse_listen)?,
-                public_url: table.public_url.as_ref().map(|text| read(text, str::parse)).transpose()?,
-            })
-        };
-        Ok(Listening {
-            certificate_port: self.client_certificates.as_ref().map(certificate_port).transpose()?,
-            metrics: self.metrics.as_ref().map(|text| read(text, parse_metrics)).transpose()?,
-            audit: crate::audit::Options {
-                file_size: self.audit.file_bytes.map_or(64 << 20, Into::into),
-                copies_to_stdout: self.audit.stdout,
-            },
-            acme: self.acme.clone().map(Spanned::into_inner),
-            listen: self.listen.as_ref().map_or(Ok(DEFAULT_LISTEN), |text| read(text, parse_listen))?,
-            public_urls: self.public_url.as_ref().map_or(Ok(Vec::new()), urls)?,
-            tls: self.tls.as_ref().map(|tls| OwnTls {
-                certificate: base_dir.join(&tls.certificate),
-                key: base_dir.join(&tls.key),
-            }),
-        })
-    }
-
-    fn issuers(&self, roles: &Roles, base_dir: &Path) -> Result<Vec<Issuer>, Problem> {
-        let mut issuers: Vec<Issuer> = Vec::new();
-        for (name, table) in &self.issuers {
-            let issuer = table.check(name, roles, base_dir)?;
-            if let Some(twin) = issuers.iter().find(|other| {
-                (other.kind, &other.url) == (issuer.kind, &issuer.url)
-                    && issuer.kind != IssuerKind::Certificates
-            }) {
-                return Err(Problem::new(
-                    name.span(),
-                    format!("the issuer `{}` has the same kind and url; put these rules there", twin.name),
-                ));
-            }
-            if issuer.kind == IssuerKind::Certificates && self.client_certificates.is_none() {
-                return Err(Problem::new(
-                    name.span(),
-                    "certificates are shown at a port of their own; add [client_certificates] with a `listen`",
-                ));
-            }
-            issuers.push(issuer);
-        }
-        Ok(issuers)
-    }
-
-    /// Most often a built-in profile's name, mistyped.
-    fn unused_profiles(&self, flags: &ConfigFlags, all: &Profiles) -> Vec<Problem> {
-        let chosen =
-            self.upstreams.values().filter_map(|table| Some(table.profile.as_ref()?.get_ref().as_str()));
-        let used: Vec<_> = chosen
-            .chain(flags.profile.as_deref())
-            .chain(self.profiles.values().filter_map(ProfileSpec::base))
-            .collect();
-        let is_unused = |name: &str, spec: &ProfileSpec| {
-            !Profiles::is_built_in(name) && !spec.names_a_server() && !used.contains(&name)
-        };
-        let problem = |name: &Spanned<String>| {
-            let others =
-                all.iter().map(|profile| profile.name.as_str()).filter(|other| other != name.get_ref());
-            Problem::new(
-                name.span(),
-                format!(
-                    "no upstream uses the profile `{name}`; {}",
-                    breakgate_policy::did_you_mean(name.get_ref(), others)
-                ),
-            )
-        };
-        self.profiles
-            .iter()
-            .filter(|(name, spec)| is_unused(name.get_ref(), spec))
-            .map(|(name, _)| problem(name))
-            .collect()
-    }
-
-    fn token_lifetime(&self) -> Result<Seconds, Problem> {
-        self.access_token_lifetime.as_ref().map_or(Ok(15 * MINUTE), |text| read(text, parse_token_lifetime))
-    }
-}
-
-fn read<T>(text: &Spanned<String>, parse: fn(&str) -> Result<T, String>) -> Result<T, Problem> {
-    parse(text.get_ref()).map_err(|cause| Problem::new(text.span(), cause))
-}
-
-pub fn parse_token_lifetime(text: &str) -> Result<Seconds, String> {
-    let span = clock::parse_span(text)?;
-    (1..=LONGEST_TOKEN).contains(&span).then_some(span).ok_or_else(|| {
-        "a token lasts from one second to 24 hours; for longer, enrol a key with: breakgate invite".into()
-    })
-}
-
-pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
-    let text = text.trim().replacen("localhost:", "127.0.0.1:", 1);
-    text.parse().map_err(|_| {
-        "write the listen address as an IP address and a port, such as 192.168.56.10:8443".into()
-    })
-}
-
-fn parse_metrics(text: &str) -> Result<SocketAddr, String> {
-    let address = parse_listen(text).ok().filter(|address| address.ip().is_loopback());
-    address.ok_or_else(|| {
-        "metrics have no sign-in, so they are served on loopback only, such as 127.0.0.1:9464".into()
-    })
-}
-
-fn parse_approval_wait(text: &str) -> Result<Duration, String> {
-    let span = Some(clock::parse_span(text)?).filter(|span| *span <= crate::approvals::LIFETIME);
-    span.map(|span| Duration::from_secs(span.unsigned_abs()))
-        .ok_or_else(|| "a request for approval lapses after 2m, so that is the most".into())
-}
-
-fn parse_origin(text: &str) -> Result<String, String> {
-    let url = url::Url::parse(text)
-        .ok()
-        .filter(|url| url.has_host() && matches!(url.path(), "" | "/") && !text.contains('*'));
-    let url = url.ok_or(
-        "an origin is a scheme and a host, such as http://localhost:6274; `*` and `null` are not taken",
-    )?;
-    Ok(url[..url::Position::BeforePath].to_owned())
 }

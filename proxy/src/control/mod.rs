@@ -2,6 +2,9 @@
 //! pipe that only the owner can use. Never TCP, which the debugged program and a tunnel could reach.
 
 mod messages;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod platform;
 
 use std::{
     fs::{File, TryLockError},
@@ -124,87 +127,5 @@ pub fn is_running(home: &Home) -> Result<bool> {
         Ok(()) => Ok(false),
         Err(TryLockError::WouldBlock) => Ok(true),
         Err(TryLockError::Error(error)) => Err(error.into()),
-    }
-}
-
-#[cfg(unix)]
-mod platform {
-    use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
-
-    use tempfile::{TempDir, TempPath};
-    use tokio::net::{UnixListener, UnixStream};
-
-    pub struct Listener {
-        socket: UnixListener,
-        _file: TempPath,
-        _elsewhere: Option<TempDir>,
-    }
-
-    impl Listener {
-        pub fn bind(folder: &Path) -> io::Result<(Self, String)> {
-            const LONGEST_FOLDER: usize = 88;
-            // A socket's whole path must fit about a hundred bytes.
-            let is_too_long = folder.to_str().is_none_or(|path| path.len() > LONGEST_FOLDER);
-            let private = fs::Permissions::from_mode(0o700);
-            let elsewhere = is_too_long
-                .then(|| tempfile::Builder::new().permissions(private).tempdir_in("/tmp"))
-                .transpose()?;
-            let path = elsewhere.as_ref().map_or(folder, TempDir::path).join("control.sock");
-            let _ = fs::remove_file(&path);
-            let socket = UnixListener::bind(&path)?;
-            fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-            let address = path.to_string_lossy().into_owned();
-            Ok((Self { socket, _file: TempPath::try_from_path(path)?, _elsewhere: elsewhere }, address))
-        }
-
-        pub async fn accept(&mut self) -> io::Result<UnixStream> {
-            Ok(self.socket.accept().await?.0)
-        }
-    }
-
-    pub async fn connect(address: &str) -> io::Result<UnixStream> {
-        UnixStream::connect(address).await
-    }
-}
-
-#[cfg(windows)]
-mod platform {
-    use std::{io, path::Path};
-
-    use tokio::net::windows::named_pipe::{ClientOptions, NamedPipeClient, NamedPipeServer, ServerOptions};
-
-    use crate::home::private_pipe;
-
-    /// Remote clients are refused, which is tokio's default.
-    pub struct Listener {
-        name: String,
-        next: NamedPipeServer,
-    }
-
-    impl Listener {
-        pub fn bind(_folder: &Path) -> io::Result<(Self, String)> {
-            // Random, so that no other program can have taken the name first.
-            let name = format!(r"\\.\pipe\breakgate-{}", crate::secret::random_id());
-            let next = private_pipe(ServerOptions::new().first_pipe_instance(true), &name)?;
-            Ok((Self { name: name.clone(), next }, name))
-        }
-
-        pub async fn accept(&mut self) -> io::Result<NamedPipeServer> {
-            let connected = self.next.connect().await;
-            let stream = std::mem::replace(&mut self.next, private_pipe(&ServerOptions::new(), &self.name)?);
-            connected.map(|()| stream)
-        }
-    }
-
-    pub async fn connect(address: &str) -> io::Result<NamedPipeClient> {
-        const PIPE_BUSY: i32 = 231;
-        loop {
-            match ClientOptions::new().open(address) {
-                Err(error) if error.raw_os_error() == Some(PIPE_BUSY) => {
-                    tokio::time::sleep(super::RETRY_PAUSE).await
-                }
-                opened => return opened,
-            }
-        }
     }
 }

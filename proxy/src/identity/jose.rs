@@ -190,10 +190,7 @@ impl<'a, Claims: DeserializeOwned> Jwt<'a, Claims> {
 impl Jwt<'_, Value> {
     /// Not verified.
     pub fn audiences(&self) -> Vec<&str> {
-        let named = &self.claims["aud"];
-        named
-            .as_array()
-            .map_or(std::slice::from_ref(named), Vec::as_slice)
+        breakgate_policy::one_or_more(&self.claims["aud"])
             .iter()
             .map(|one| one.as_str().unwrap_or_default())
             .collect()

@@ -13,7 +13,7 @@ use http::{Request, Response, StatusCode, header, request};
 use rustls::ClientConfig;
 use serde_json::Value;
 use tokio::net::TcpStream;
-use url::{Position, Url};
+use url::Url;
 
 use crate::wire;
 
@@ -155,10 +155,7 @@ pub async fn send(network: &impl Network, request: Request<Vec<u8>>) -> Result<R
         .unwrap_or_else(|_| Err("its server did not answer in time".into()))
 }
 
-async fn send_now<N: Network>(
-    network: &N,
-    mut request: Request<Vec<u8>>,
-) -> Result<Response<Vec<u8>>, String> {
+async fn send_now<N: Network>(network: &N, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, String> {
     let url = Url::parse(&request.uri().to_string())
         .ok()
         .filter(|url| url.scheme() == "https" && url.username().is_empty() && url.password().is_none());
@@ -174,13 +171,7 @@ async fn send_now<N: Network>(
     let exchange = async {
         // To the addresses that were checked. The name is not looked up again.
         let stream = network.connect(&addresses).await?;
-        let stream = tokio_rustls::TlsConnector::from(network.trust()?)
-            .connect(host.to_owned().try_into()?, stream)
-            .await?;
-        *request.uri_mut() = url[Position::BeforePath..Position::AfterQuery].parse()?;
-        request.headers_mut().insert(header::HOST, url[Position::BeforeHost..Position::AfterPort].parse()?);
-        request.headers_mut().insert(header::USER_AGENT, crate::USER_AGENT.parse()?);
-        anyhow::Ok(wire::send_once(stream, request.map(Into::into)).await?)
+        wire::send_once_over_tls(stream, network.trust()?, &url, request.map(Into::into)).await
     };
     let mut reply = exchange.await.map_err(|error| format!("its server can't be reached ({error})"))?;
     let body = reply.bytes(N::LARGEST_DOCUMENT).await;

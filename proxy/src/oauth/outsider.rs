@@ -82,7 +82,7 @@ impl TokenRequest {
         let upstream = match (claims.get("resource"), self.form.resource(&url)?) {
             (None, asked) => asked,
             (Some(granted), asked) => {
-                let listed = granted.as_array().map_or(std::slice::from_ref(granted), Vec::as_slice);
+                let listed = breakgate_policy::one_or_more(granted);
                 let mut ours = listed.iter().filter_map(|resource| url.read_resource(resource.as_str()?));
                 let fitting = ours.find(|granted| granted.is_none() || asked.is_none() || *granted == asked);
                 fitting.ok_or(Refusal::BadTarget)?.or(asked)

@@ -8,10 +8,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use breakgate_certs::{Authority, Order, PublicCertificate, Resolver};
 use bytes::Bytes;
-use http::{Request, header};
+use http::Request;
 use http_body_util::{BodyExt, Full};
 use instant_acme::{
     Account, AuthorizationStatus, BodyWrapper, BytesResponse, ChallengeType, HttpClient, Identifier, Key,
@@ -133,25 +133,15 @@ impl HttpClient for Https {
         &self,
         request: Request<BodyWrapper<Bytes>>,
     ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, instant_acme::Error>> + Send>> {
-        let tls = tokio_rustls::TlsConnector::from(self.0.clone());
+        let trust = self.0.clone();
         let send = async move {
-            let (mut head, body) = request.into_parts();
-            let authority = head
-                .uri
-                .authority()
-                .filter(|_| head.uri.scheme_str() == Some("https"))
-                .context("an ACME URL is not https")?
-                .clone();
-            head.uri = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse()?;
-            head.headers.insert(header::HOST, authority.as_str().parse()?);
-            head.headers.insert(header::USER_AGENT, crate::USER_AGENT.parse()?);
-            let stream = TcpStream::connect((authority.host(), authority.port_u16().unwrap_or(443))).await?;
-            let stream = tls.connect(authority.host().to_owned().try_into()?, stream).await?;
-            let mut reply = wire::send_once(
-                stream,
-                Request::from_parts(head, Full::new(body.collect().await?.to_bytes())),
-            )
-            .await?;
+            let (head, body) = request.into_parts();
+            let url = url::Url::parse(&head.uri.to_string())?;
+            ensure!(url.scheme() == "https", "an ACME URL is not https");
+            let stream =
+                TcpStream::connect((url.host_str().unwrap_or_default(), url.port().unwrap_or(443))).await?;
+            let request = Request::from_parts(head, Full::new(body.collect().await?.to_bytes()));
+            let mut reply = wire::send_once_over_tls(stream, trust, &url, request).await?;
             let body = reply.bytes(1 << 20).await.map_err(|cause| anyhow!(cause))?;
             anyhow::Ok(BytesResponse { parts: reply.head, body: Box::new(body) })
         };

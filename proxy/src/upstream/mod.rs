@@ -6,12 +6,14 @@ mod handshake;
 mod http;
 mod inbox;
 mod lines;
+mod listing;
 mod loopback;
+mod paths;
+mod query;
 mod route;
 mod session;
 mod set_up;
 mod tenancy;
-
 mod vetting;
 mod view;
 
@@ -31,16 +33,17 @@ use breakgate_policy::Detection;
 pub use failure::Failure;
 pub use inbox::{Notice, Questions, Watch};
 pub use lines::EXIT_TIME;
+use listing::Listing;
+pub use listing::Tool;
 use loopback::Loopback;
 use parking_lot::Mutex;
-
-pub use session::{Query, Session, tree};
+pub use query::Query;
+pub use session::{Session, tree};
 pub use set_up::Turn;
 pub use tenancy::Tenant;
 use tenancy::{Lane, Sessions};
 use tokio::sync::broadcast;
-use view::Listing;
-pub use view::{Tool, View, idle_settings};
+pub use view::{View, idle_settings};
 
 use crate::{
     audit::Audit,

@@ -1,112 +1,21 @@
 //! All that the gate knows of an upstream's tools at one moment.
 
-use std::{fs, path::Path, sync::Arc};
+use std::sync::Arc;
 
-use arc_swap::ArcSwapOption;
-use breakgate_policy::{
-    Classifier, Detection, Disk, Json, Paths, Platform, Problem, Profile, Role, ToolCall, did_you_mean,
-};
-use bytes::Bytes;
-use foldhash::{HashMap, fast::RandomState};
-use indexmap::IndexMap;
+use breakgate_policy::{Classifier, Detection, Paths, Problem, Profile, Role, ToolCall, did_you_mean};
+use foldhash::HashMap;
 use toml::Spanned;
 
 use super::{
-    Failure,
-    session::{ServerInfo, Session, tree},
-    vetting::vetted,
+    listing::{Listing, Tool},
+    paths::paths,
 };
 use crate::{
-    config::{Config, ProfileChoice, Transport, UpstreamConfig},
-    protocol::{Asks, mirror::Marked},
+    config::{Config, ProfileChoice, UpstreamConfig},
+    protocol::Asks,
     secret::sha256,
     store::{Pin, Store},
 };
-
-/// An upstream's answer to `tools/list`.
-pub struct Listing {
-    pub server: Arc<ServerInfo>,
-    /// The same server as the modern lane meets it, once a client has gone that way.
-    in_modern_lane: Arc<ArcSwapOption<ServerInfo>>,
-    /// As they came, to see at a glance that nothing has changed.
-    pub pages: Vec<Bytes>,
-    pub tools: IndexMap<String, Tool, RandomState>,
-}
-
-pub struct Tool {
-    pub definition: Json,
-    pub serialised: Vec<u8>,
-    /// Of the form that is pinned.
-    pub digest: [u8; 32],
-    /// The arguments that a modern request repeats in headers.
-    pub marked: Vec<Marked>,
-    /// It has members that not every client can take.
-    pub depends_on_client: bool,
-}
-
-impl Listing {
-    pub fn parse(
-        session: &Session,
-        in_modern_lane: Arc<ArcSwapOption<ServerInfo>>,
-        pages: Vec<Bytes>,
-        view: &View,
-    ) -> Result<Self, Failure> {
-        let mut tools = IndexMap::default();
-        for page in &pages {
-            let Some(Json::Array(definitions)) = tree(page)?.take("tools") else {
-                return Err(Failure::Declined("sent a tool list without `tools`".into()));
-            };
-            for mut definition in definitions {
-                let Some(name) = definition.get("name").and_then(Json::as_str).map(String::from) else {
-                    continue;
-                };
-                if view.config.is_gate() {
-                    // A VM gets no name that the profile lacks, so it can't take one that another's tool will need.
-                    let is_known = view.profile().is_some_and(|profile| profile.knows(&name));
-                    let Some(kept) = vetted(definition).filter(|_| is_known) else { continue };
-                    definition = kept;
-                }
-                let Some(marked) = Marked::in_tool(&definition) else { continue };
-                let mut tool = Tool {
-                    serialised: definition.to_vec(),
-                    digest: [0; 32],
-                    marked,
-                    depends_on_client: false,
-                    definition,
-                };
-                tool.digest = sha256(tool.canonical());
-                tool.depends_on_client =
-                    tool.definition.get("execution").is_some() || !tool.has_object_output();
-                // A second definition of one name would escape its pin.
-                tools.entry(name).or_insert(tool);
-            }
-        }
-        Ok(Self { server: session.server.clone(), in_modern_lane, pages, tools })
-    }
-}
-
-impl Tool {
-    /// Before the modern revision, structured output could only be an object.
-    pub fn has_object_output(&self) -> bool {
-        self.definition
-            .get("outputSchema")
-            .is_none_or(|schema| schema.get("type").and_then(Json::as_str) == Some("object"))
-    }
-
-    /// The form that is pinned, in which the order of keys makes no difference.
-    pub fn canonical(&self) -> String {
-        let mut definition = self.definition.clone();
-        // A gate that has several instances open adds this to a tool without arguments.
-        if let Some(schema) = definition
-            .get_mut("inputSchema")
-            .filter(|schema| schema.get("properties") == Some(&Json::object([])))
-        {
-            schema.take("properties");
-        }
-        definition.sort_keys();
-        definition.to_string()
-    }
-}
 
 pub struct View {
     pub config: Arc<UpstreamConfig>,
@@ -343,41 +252,4 @@ pub fn idle_settings(config: &Config, views: &[Arc<View>]) -> Vec<String> {
 
 fn profile_setting(config: &UpstreamConfig) -> String {
     format!("profile of {}", config.pin_key)
-}
-
-fn paths(config: &UpstreamConfig, profile: Option<&Profile>) -> Paths {
-    let platform =
-        config.platform.or(profile.and_then(|profile| profile.platform)).unwrap_or(Platform::LOCAL);
-    if platform != Platform::LOCAL || config.is_gate() {
-        return Paths::lexical(platform);
-    }
-    let working_dir = match &config.endpoint.transport {
-        Transport::Child(child) => child.working_dir.to_str().map(String::from),
-        Transport::Http(_) | Transport::Socket(_) | Transport::Gate(_) => None,
-    };
-    Paths {
-        platform,
-        config_dir: config.base_dir.to_str().map(String::from),
-        working_dir,
-        disk: Some(Arc::new(LocalDisk)),
-    }
-}
-
-struct LocalDisk;
-
-impl Disk for LocalDisk {
-    fn resolve(&self, path: &str) -> Option<String> {
-        let path = Path::new(path);
-        // A link that leads nowhere exists, and fails below: writing through it would create its target.
-        let existing = path.ancestors().find(|part| {
-            !fs::symlink_metadata(part).is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
-        })?;
-        let real = fs::canonicalize(existing).ok()?.join(path.strip_prefix(existing).ok()?);
-        let real = real.to_str()?;
-        // Windows answers in its extended form.
-        Some(match real.strip_prefix(r"\\?\") {
-            Some(rest) => rest.strip_prefix("UNC").map_or(rest.to_owned(), |share| format!(r"\{share}")),
-            None => real.to_owned(),
-        })
-    }
 }

@@ -9,7 +9,7 @@ mod spare;
 
 pub use events::Messages;
 pub use lines::{Lines, TooLong};
-pub use pool::{Dial, Pool, Repeatable, Reply, SendError, send_once};
+pub use pool::{Dial, Pool, Repeatable, Reply, SendError, send_once, send_once_over_tls};
 pub use rpc::{Outcome, PeerMessage, RpcError, code, notification, request, response, response_around};
 
 pub use spare::release_spare_buffers;

@@ -144,6 +144,22 @@ pub async fn send_once(
     Ok(Reply { head, body, home: None, patience: None })
 }
 
+/// The same for a whole https URL, on a connection to its host.
+pub async fn send_once_over_tls(
+    stream: tokio::net::TcpStream,
+    trust: Arc<rustls::ClientConfig>,
+    url: &url::Url,
+    mut request: Request<Full<Bytes>>,
+) -> anyhow::Result<Reply> {
+    use url::Position::{AfterPort, AfterQuery, BeforeHost, BeforePath};
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+    let stream = tokio_rustls::TlsConnector::from(trust).connect(host.try_into()?, stream).await?;
+    *request.uri_mut() = url[BeforePath..AfterQuery].parse()?;
+    request.headers_mut().insert(http::header::HOST, url[BeforeHost..AfterPort].parse()?);
+    request.headers_mut().insert(http::header::USER_AGENT, crate::USER_AGENT.parse()?);
+    Ok(send_once(stream, request).await?)
+}
+
 pub struct Reply {
     pub head: Parts,
     body: Incoming,

@@ -43,6 +43,14 @@ fn cell(text: &str, width: u16) -> String {
     format!("{:1$}", row(text, width, Color::Reset).to_string(), usize::from(width))
 }
 
+/// Where a delegate's name is cut, its own part stays, so that it doesn't pass for its parent.
+fn agent_cell(name: &str, width: u16) -> String {
+    match name.rsplit_once('/').filter(|_| name.len() >= width.into()) {
+        Some((_, own)) => cell(&format!("…/{own}"), width),
+        None => cell(name, width),
+    }
+}
+
 impl View {
     pub(super) fn draw(&mut self, frame: &mut Frame<'_>) {
         let [top, body, message, keys] =
@@ -84,7 +92,7 @@ impl View {
             let left = (call.lapses_at - now).max(0);
             let text = format!(
                 "{left:3} s {} {:8} {} {}",
-                cell(&call.agent, 10),
+                agent_cell(&call.agent, 10),
                 call.class.name(),
                 call.tool,
                 call.arguments
@@ -98,7 +106,8 @@ impl View {
                 (count, _) => format!("{count} under way"),
             };
             let kind = if agent.is_key_bound { "key" } else { "bearer" };
-            let text = format!("{} {} {kind:7} {activity}", cell(&agent.name, 16), cell(&agent.role, 10));
+            let text =
+                format!("{} {} {kind:7} {activity}", agent_cell(&agent.name, 16), cell(&agent.role, 10));
             (row(&text, width, Color::Reset), Some(Target::Agent(agent.name.clone())))
         });
         let lists: [(_, Vec<_>); 3] = [
@@ -134,7 +143,7 @@ impl View {
             let text = format!(
                 "{} {} {decision:5} {} {outcome}  {}",
                 entry.time.get(11..19).unwrap_or(""),
-                cell(entry.agent.as_deref().unwrap_or("-"), area.width / 10),
+                agent_cell(entry.agent.as_deref().unwrap_or("-"), area.width / 10),
                 cell(entry.what(), area.width / 5 + 2),
                 entry.arguments().filter(|arguments| arguments != "{}").unwrap_or_default()
             );
@@ -168,5 +177,16 @@ impl Review {
                 format!("{hidden}y approve  t allow {} min  d deny  Esc back", ALLOWANCE / MINUTE)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::agent_cell;
+
+    #[test]
+    fn a_delegate_is_not_cut_down_to_its_parent() {
+        assert_eq!(agent_cell("long-named-agent/helper", 10), "…/helper  ");
+        assert_eq!(agent_cell("ann/bob", 10), "ann/bob   ");
     }
 }
