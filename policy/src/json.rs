@@ -115,7 +115,14 @@ impl Json {
     }
 
     pub fn write_string(text: &str, out: &mut Vec<u8>) {
-        serde_json::to_writer(out, text).expect("a Vec takes every write");
+        // Without an early exit the scan takes many bytes at a time, where serde_json's takes one.
+        if text.bytes().fold(false, |found, byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+            return serde_json::to_writer(out, text).expect("a Vec takes every write");
+        }
+        out.reserve(text.len() + 2);
+        out.push(b'"');
+        out.extend_from_slice(text.as_bytes());
+        out.push(b'"');
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
@@ -291,6 +298,13 @@ mod tests {
     fn numbers_keep_their_spelling() {
         let text = r#"{"a\"1":[18446744073709551615,"2\\",-0,true,1E5,false,0.10],"3":340282366920938463463374607431768211456}"#;
         assert_eq!(Json::parse(text).unwrap().to_string(), text);
+    }
+
+    #[test]
+    fn strings_are_written_as_serde_json_writes_them() {
+        for text in ('\0'..='\u{2100}').map(|c| format!("a{c}b")) {
+            assert_eq!(Json::from(text.as_str()).to_vec(), serde_json::to_vec(&text).unwrap());
+        }
     }
 
     #[test]

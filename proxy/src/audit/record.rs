@@ -96,6 +96,13 @@ fn optional(out: &mut Vec<u8>, start: &str, value: Option<impl Serialize>) {
     value.into_iter().for_each(|value| member(out, start, value));
 }
 
+fn text(out: &mut Vec<u8>, start: &str, value: Option<&str>) {
+    if let Some(value) = value {
+        out.extend_from_slice(start.as_bytes());
+        Json::write_string(value, out);
+    }
+}
+
 impl<'a> Record<'a> {
     pub fn new(event: Event, agent: Option<&'a Agent>, decision: impl Into<Option<Verdict>>) -> Self {
         Self {
@@ -144,15 +151,15 @@ impl<'a> Record<'a> {
         member(out, r#","agent":"#, self.agent);
         member(out, r#","tool":"#, self.tool);
         member(out, r#","decision":"#, self.decision);
-        optional(out, r#","on_behalf_of":"#, self.on_behalf_of);
-        optional(out, r#","role":"#, self.role);
-        optional(out, r#","enrolment":"#, self.enrolment);
-        optional(out, r#","parent":"#, self.parent);
-        optional(out, r#","upstream":"#, self.upstream);
+        text(out, r#","on_behalf_of":"#, self.on_behalf_of);
+        text(out, r#","role":"#, self.role);
+        text(out, r#","enrolment":"#, self.enrolment);
+        text(out, r#","parent":"#, self.parent);
+        text(out, r#","upstream":"#, self.upstream);
         optional(out, r#","class":"#, self.class);
-        optional(out, r#","rule":"#, self.rule);
-        optional(out, r#","reason":"#, self.reason);
-        optional(out, r#","peer":"#, self.peer.as_ref());
+        text(out, r#","rule":"#, self.rule);
+        text(out, r#","reason":"#, self.reason);
+        text(out, r#","peer":"#, self.peer.as_deref());
         optional(out, r#","left_out":"#, self.left_out);
         optional(out, r#","call":"#, self.call);
         optional(out, r#","outcome":"#, self.outcome);
@@ -167,7 +174,7 @@ impl<'a> Record<'a> {
             let start = out.len();
             arguments.write(out);
             if out.len() - start > LONGEST_ARGUMENTS {
-                let whole = String::from_utf8_lossy(&out.split_off(start)).into_owned();
+                let whole = String::from_utf8(out.split_off(start)).expect("JSON is written as UTF-8");
                 let summary = Json::object([
                     ("start", cut(&whole, LONGEST_ARGUMENTS).into()),
                     ("bytes", (whole.len() as u64).into()),
