@@ -187,3 +187,36 @@ fn a_cancelled_call_that_hangs_before_its_set_up_ends_its_session_and_the_next_c
     let calls = debugger.requests_of("tools/call");
     assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
 }
+
+#[test]
+fn a_request_that_hangs_fails_after_the_call_timeout_and_is_cancelled() {
+    let ida = Double::like("ida-pro-mcp");
+    ["decompile", "resources/read"].iter().for_each(|subject| ida.on_only(subject, |_, peer| peer.hold()));
+    let gate = Gate::before(&ida, "call_timeout = '2s'");
+    let agent = gate.bearer("a", "viewer");
+    let answer = agent.call("decompile", json!({"addr": "main"}));
+    ["none came in 2 seconds", "may have run"].iter().for_each(|part| answer.is_tool_error(part));
+    gate.audited(json!({"outcome": "lost"}));
+    wait_until("the cancellation", || ida.requests_of("notifications/cancelled").len() == 1);
+    agent.ask("resources/read", json!({"uri": "ida://cursor"})).is_rpc_error(-31001, "`call_timeout`");
+    agent.call("server_health", json!({})).text();
+    assert_eq!(ida.calls(), ["decompile", "server_health"]);
+    Home::with_config("call_timeout = '0s'").run(&["policy", "check"]).fails_with("at least 1s");
+}
+
+#[test]
+fn a_call_that_gets_no_answer_before_its_set_up_ends_its_session() {
+    let faults: [Fault; 2] = [|_, peer| peer.hold(), |_, peer| peer.reply(200, "", "garbage")];
+    for fault in faults {
+        let debugger = Double::like("gdb-mcp");
+        debugger.on_only("attach_to_pid", fault);
+        let config = "call_timeout = '2s'\nroles.attacher.allow = ['attach_to_pid', 'list_sessions']";
+        let gate = Gate::before(&debugger, config);
+        let mut client = Connect::start(&gate.joined("a", "attacher"));
+        let attach = json!({"name": "attach_to_pid", "arguments": {"pid": 1, "load_init": false}});
+        assert_has(client.ask("tools/call", attach).to_string(), "may have run");
+        client.text("list_sessions", json!({}));
+        let calls = debugger.requests_of("tools/call");
+        assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
+    }
+}

@@ -31,6 +31,7 @@ pub struct File {
     access_token_lifetime: Option<Spanned<String>>,
     pub discover: Option<bool>,
     pub approval_wait: Option<Spanned<String>>,
+    pub call_timeout: Option<Spanned<String>>,
     metrics: Option<Spanned<String>>,
     audit: AuditTable,
     tls: Option<OwnTls>,

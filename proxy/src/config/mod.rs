@@ -28,7 +28,7 @@ pub use secret::TokenSource;
 use serde::Deserialize;
 pub use source::Source;
 pub use upstream::{ChildEndpoint, HttpEndpoint, ProfileChoice, Transport, UpstreamConfig};
-use values::{parse_approval_wait, parse_metrics, parse_origin, read};
+use values::{parse_approval_wait, parse_call_timeout, parse_metrics, parse_origin, read};
 pub use values::{parse_listen, parse_token_lifetime};
 
 use crate::{
@@ -88,6 +88,7 @@ pub struct Config {
     pub access_token_lifetime: Seconds,
     /// How long a call waits for the operator before its client is told that it is pending.
     pub approval_wait: Duration,
+    call_timeout: Duration,
     pub oauth: oauth::OAuthConfig,
     pub issuers: Vec<Issuer>,
     /// Where ngrok agents have their local API.
@@ -156,7 +157,11 @@ impl Config {
             .chain(flags.upstream_token_env.clone())
             .chain([crate::discovery::IDA_SERVER_TOKEN.into()])
             .collect();
-        upstreams.iter_mut().for_each(|upstream| upstream.secret_variables = secret_variables.clone());
+        let call_timeout = file.call_timeout.as_ref().map(|text| read(text, parse_call_timeout));
+        let call_timeout = call_timeout.unwrap_or(Ok(upstream::CALL_TIMEOUT)).map_err(explain)?;
+        for upstream in &mut upstreams {
+            (upstream.secret_variables, upstream.call_timeout) = (secret_variables.clone(), call_timeout);
+        }
 
         let roles = Roles::new(&file.roles).map_err(explain)?;
         Ok(Self {
@@ -175,6 +180,7 @@ impl Config {
                 .as_ref()
                 .map_or(Ok(Duration::from_secs(45)), |text| read(text, parse_approval_wait))
                 .map_err(explain)?,
+            call_timeout,
             upstreams: upstreams.into_iter().map(Arc::new).collect(),
             roles,
             proposed_tools: file
@@ -202,6 +208,7 @@ impl Config {
             let endpoint = HttpEndpoint { allow_exposed: self.allow_exposed, ..found.endpoint.clone() };
             Arc::new(UpstreamConfig {
                 target: found.target.clone(),
+                call_timeout: self.call_timeout,
                 ..UpstreamConfig::discovered(found.name(), found.kind, endpoint, &self.profiles)
             })
         });

@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use breakgate_policy::{Class, ClassGlobs, Json, Platform, Problem, Profile, Profiles, ToolCall};
@@ -18,6 +19,9 @@ use crate::{
     protocol::{Ask, Asks},
     text::parse_name,
 };
+
+/// Long, since a call may wait for the target to reach a breakpoint.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -63,6 +67,7 @@ pub struct UpstreamConfig {
     pub base_dir: PathBuf,
     /// The variables that hold upstreams' tokens, which no child may see.
     pub secret_variables: Vec<String>,
+    pub call_timeout: Duration,
 }
 
 pub enum ProfileChoice {
@@ -148,6 +153,7 @@ impl UpstreamConfig {
             platform: None,
             base_dir: PathBuf::new(),
             secret_variables: Vec::new(),
+            call_timeout: CALL_TIMEOUT,
         }
     }
 }
@@ -274,6 +280,7 @@ impl UpstreamTable {
             platform: self.platform,
             base_dir: base_dir.to_owned(),
             secret_variables: Vec::new(),
+            call_timeout: CALL_TIMEOUT,
         })
     }
 }

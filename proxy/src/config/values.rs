@@ -41,6 +41,12 @@ pub fn parse_approval_wait(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "a request for approval lapses after 2m, so that is the most".into())
 }
 
+pub fn parse_call_timeout(text: &str) -> Result<Duration, String> {
+    let span = Some(clock::parse_span(text)?).filter(|span| *span > 0);
+    span.map(|span| Duration::from_secs(span.unsigned_abs()))
+        .ok_or_else(|| "a call needs at least 1s; for one that may run very long, write such as 30d".into())
+}
+
 pub fn parse_origin(text: &str) -> Result<String, String> {
     let url = url::Url::parse(text)
         .ok()

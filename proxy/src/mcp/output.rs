@@ -132,7 +132,9 @@ impl Visit {
             let page = async {
                 member.upstream.session(Some(&self.tenant())).await?.read_output(id, offset as u64).await
             };
-            return page
+            return member
+                .view
+                .in_time(page)
                 .await
                 .map_err(|failure| failure.for_agent(member.view.name()))
                 .flatten()
@@ -140,11 +142,8 @@ impl Visit {
         };
         let cell = output.text.upgrade().unwrap_or_default();
         let download = async || {
-            member
-                .upstream
-                .download(*port, path)
-                .await
-                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+            let bytes = member.view.in_time(member.upstream.download(*port, path)).await;
+            bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
         };
         let text = cell
             .get_or_try_init(download)

@@ -62,8 +62,8 @@ impl Upstream {
                 session.abandon();
             };
             tokio::select! {
-            outcome = upstream.call_and_set_up(&session, &view, &recorded, &extras) => outcome,
-            () = overdue => Err(Failure::SessionGone),
+                outcome = upstream.call_and_set_up(&session, &view, &recorded, &extras) => outcome,
+                () = overdue => Err(Failure::SessionGone),
             }
         });
         self.noting(task.await.unwrap_or_else(|_| Err(Failure::Lost("the gate is stopping".into()))))
@@ -76,7 +76,12 @@ impl Upstream {
         recorded: &Recorded,
         extras: &Extras,
     ) -> Result<Outcome, Failure> {
-        let outcome = session.call(recorded, view, extras).await?;
+        let outcome = session.call(recorded, view, extras).await;
+        // It may have started a debugger, which would then go without its set-up.
+        if matches!(outcome, Err(Failure::Lost(_))) {
+            session.abandon();
+        }
+        let outcome = outcome?;
         for step in steps_after(view, recorded.permit().call().name()) {
             let Some(carried) = outcome.as_ref().ok().and_then(|result| member(result, &step.carry)) else {
                 break;

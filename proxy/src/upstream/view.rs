@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use breakgate_policy::{Classifier, Detection, Paths, Problem, Profile, Role, ToolCall, did_you_mean};
 use foldhash::HashMap;
+use futures_util::FutureExt;
 use toml::Spanned;
 
 use super::{
+    Failure,
     listing::{Listing, Tool},
     paths::paths,
 };
 use crate::{
+    clock,
     config::{Config, ProfileChoice, UpstreamConfig},
     protocol::Asks,
     secret::sha256,
@@ -84,6 +87,19 @@ impl View {
             listing,
             rival_profiles,
         })
+    }
+
+    /// Gives up on a request after the config's `call_timeout`, which also cancels it.
+    pub fn in_time<T>(
+        &self,
+        request: impl Future<Output = Result<T, Failure>>,
+    ) -> impl Future<Output = Result<T, Failure>> {
+        let limit = self.config.call_timeout;
+        let too_slow = move |_| {
+            let span = clock::roughly(limit.as_secs().cast_signed());
+            Err(Failure::Lost(format!("none came in {span}, which is the gate's `call_timeout`")))
+        };
+        tokio::time::timeout(limit, request).map(move |answer| answer.unwrap_or_else(too_slow))
     }
 
     /// Notes the profile that it turned out to have.

@@ -120,14 +120,8 @@ impl Session {
             .instance
             .iter()
             .for_each(|name| arguments.to_mut().set(INSTANCE_ARGUMENT, name.as_str().into()));
-        self.exchange(
-            "tools/call",
-            &[("name", &call.name().into()), ("arguments", &arguments)],
-            extras,
-            marked,
-            view.quirks(),
-        )
-        .await
+        let params = [("name", &call.name().into()), ("arguments", &*arguments)];
+        view.in_time(self.exchange("tools/call", &params, extras, marked, view.quirks())).await
     }
 
     /// Calls another gate's own tool for large outputs, which reaches no debugger's tool.
@@ -156,7 +150,7 @@ impl Session {
             return Ok(Ok("{}".into()));
         }
         let params: Vec<_> = params.members().iter().map(|(name, value)| (name.as_str(), value)).collect();
-        self.exchange(query.method(), &params, extras, &[], view.quirks()).await
+        view.in_time(self.exchange(query.method(), &params, extras, &[], view.quirks())).await
     }
 
     /// Every page of a list, as it came.
