@@ -105,11 +105,10 @@ impl Gate {
                 tracing::warn!("the old certificate stays in use: {error}");
             }
             self.tend();
-
             self.identity.note_time();
             crate::wire::release_spare_buffers();
             self.warn_of_endings(&mut warned);
-            self.oauth.report_unused_tokens(self);
+            self.warn_of_unused_tokens();
         }
         unreachable!("the ticks have no end")
     }
@@ -131,6 +130,16 @@ impl Gate {
         loop {
             tokio::time::sleep(INSPECTOR_CHECK).await;
             self.look_for_inspector().await;
+        }
+    }
+
+    fn warn_of_unused_tokens(&self) {
+        for agent in self.identity.take_absent() {
+            tracing::warn!(
+                "at the MCP step: {} got a token and never used it. Check that the client's URL ends in /mcp, \
+                 and that no bot rule in front of the gate, such as Cloudflare's for AI crawlers, blocks it",
+                agent.name
+            );
         }
     }
 

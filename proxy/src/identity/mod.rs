@@ -3,9 +3,7 @@
 mod binding;
 mod code;
 mod dpop;
-
 mod jose;
-
 mod refusal;
 mod registry;
 
@@ -41,6 +39,8 @@ pub struct Identity {
     reloading: Mutex<()>,
     /// Saves checking a signature twice. All else about a token is checked on each request.
     verified: Mutex<HashMap<Box<str>, Arc<Token>>>,
+    /// Agents that have signed in and not yet come to `/mcp`, and since when.
+    awaited: Mutex<HashMap<String, Seconds>>,
     pub nonces: Nonces,
 }
 
@@ -103,6 +103,7 @@ impl Identity {
             registry,
             reloading: Mutex::default(),
             verified: Mutex::default(),
+            awaited: Mutex::default(),
             nonces: Default::default(),
         })
     }
@@ -175,6 +176,7 @@ impl Identity {
             return Ok(token.clone());
         }
         let token = Arc::new(registry.verify(text).ok_or(Refusal::TokenNotOurs)?);
+        self.awaited.lock().remove(&token.claims.client_id);
         let mut verified = self.verified.lock();
         if verified.len() >= MOST_CACHED_TOKENS {
             verified.clear();
@@ -183,8 +185,15 @@ impl Identity {
         Ok(token)
     }
 
-    pub fn has_seen_token_of(&self, agent: &str) -> bool {
-        self.verified.lock().values().any(|token| token.claims.client_id == agent)
+    pub fn await_first_use(&self, agent: &str) {
+        self.awaited.lock().insert(agent.to_owned(), clock::now());
+    }
+
+    /// Those that got a token a minute ago and have not shown it. Each is told of once.
+    pub fn take_absent(&self) -> Vec<Arc<Agent>> {
+        let (registry, now, mut awaited) = (self.registry(), clock::now(), self.awaited.lock());
+        let absent = awaited.extract_if(|_, since| now - *since >= MINUTE);
+        absent.filter_map(|(id, _)| registry.agent(&id).cloned()).collect()
     }
 
     /// Whether the caller's enrolment and token have not been taken back. A token that has merely run
@@ -194,9 +203,13 @@ impl Identity {
     }
 
     /// The end of an enrolment or of a grace period comes with no change of state. One timer for all who wait
-    /// costs less than one for each call.
+    /// costs less than one for each call. Tokens that no longer count leave the cache.
     pub fn note_time(&self) {
         self.registry.send_modify(|_| {});
+        let (registry, now) = (self.registry(), clock::now());
+        self.verified
+            .lock()
+            .retain(|_, token| now < token.claims.exp && registry.standing(token, now).is_ok());
     }
 
     /// Waits until [`Self::standing`] fails.

@@ -88,7 +88,6 @@ impl Registry {
         &self,
         agent: &Agent,
         (url, upstream): (&PublicUrl, Option<&str>),
-
         now: Seconds,
         end: Seconds,
     ) -> String {

@@ -46,7 +46,7 @@ impl TokenRequest {
         .await?
         {
             Exchanged::First(refresh_token) => {
-                self.gate.oauth.unseen.lock().insert(grant.agent.clone(), clock::now());
+                self.gate.identity.await_first_use(&grant.agent);
                 self.answer(&grant, &refresh_token)
             }
             Exchanged::Again => Err(self.report_theft(Refusal::BadGrant(

@@ -23,21 +23,15 @@ mod throttle;
 pub mod token;
 mod vouched;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 pub use client::{Client, Metadata};
 pub use client_auth::ASSERTION_TYPE;
 pub use exchange::{ACCESS_TOKEN, EXCHANGE, INVITE_CODE};
 pub use issuer_keys::IssuerKeys;
 pub use outsider::JWT_BEARER;
-use parking_lot::Mutex;
 
-use crate::{
-    clock::{self, Seconds},
-    gate::GateRef,
-    identity::Refusal,
-    store::Store,
-};
+use crate::{gate::GateRef, identity::Refusal, store::Store};
 
 /// All that the caller's role has. Only a delegate or an outside caller can ask for less.
 pub const SCOPE: &str = "mcp";
@@ -51,28 +45,11 @@ pub struct OAuth {
     documents: documents::Documents,
     assertions: client_auth::UsedAssertions,
     throttle: throttle::Throttle,
-    /// Agents that have signed in and not yet come to `/mcp`, and since when.
-    unseen: Mutex<HashMap<String, Seconds>>,
 }
 
 impl OAuth {
     pub fn forget_spent_assertions(&self) {
         self.assertions.forget_spent();
-    }
-
-    /// Says so when a client got its token and then never came.
-    pub fn report_unused_tokens(&self, gate: &crate::gate::Gate) {
-        const WAIT: Seconds = 60;
-        let registry = gate.identity.registry();
-        for (id, _) in self.unseen.lock().extract_if(|_, since| clock::now() - *since >= WAIT) {
-            if let Some(agent) = registry.agent(&id).filter(|_| !gate.identity.has_seen_token_of(&id)) {
-                tracing::warn!(
-                    "at the MCP step: {} got a token and never used it. Check that the client's URL ends in /mcp, and \
-                     that no bot rule in front of the gate, such as Cloudflare's for AI crawlers, blocks it",
-                    agent.name
-                );
-            }
-        }
     }
 }
 
