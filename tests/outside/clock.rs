@@ -4,17 +4,20 @@ use breakgate_test_support::*;
 
 /// A gate whose clock follows the offset in the file `offset`, also while it runs.
 pub fn gate_off_by(offset: &str, debugger: &Double) -> Gate {
-    let mut home = Home::with_config(&debugger.table("d"));
+    Gate::start(off_by(offset, Home::with_config(&debugger.table("d")), false), &[])
+}
+
+fn off_by(offset: &str, mut home: Home, moves_timers: bool) -> Home {
     let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
     let file = home.write("offset", offset).display().to_string();
     let env = [
         ("LD_PRELOAD", library.as_str()),
         ("FAKETIME_TIMESTAMP_FILE", &file),
         ("FAKETIME_NO_CACHE", "1"),
-        ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+        ("FAKETIME_DONT_FAKE_MONOTONIC", if moves_timers { "0" } else { "1" }),
     ];
     home.env.extend(env.map(|(name, value)| (name.to_owned(), value.to_owned())));
-    Gate::start(home, &[])
+    home
 }
 
 #[test]
@@ -63,4 +66,34 @@ fn an_invite_lasts_ten_minutes_and_an_enrolment_thirty_days() {
     gate.write("offset", "+31d");
     machine.run(&["call", "Echo"]).fails_with("the enrolment has ended");
     assert_eq!(debugger.calls().len(), 1);
+}
+
+#[test]
+fn when_delegates_have_all_their_children_the_idlest_gives_way_after_ten_minutes() {
+    let program = process::breakgate();
+    let gate = Gate::start(
+        off_by("+0", Home::default(), true),
+        &["--", program.to_str().unwrap(), "sample-debugger"],
+    );
+    let token = gate.text(&["token", "issue", "alice", "--role", "debugger"], "access_token");
+    let delegate = |number: usize| {
+        let form = [
+            ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
+            ("subject_token_type", "urn:ietf:params:oauth:token-type:access_token"),
+            ("subject_token", &token),
+            ("actor_name", &format!("d{number}")),
+            ("lifetime", "3000"),
+        ];
+        gate.with_token(&keyed::grant(&gate, None, &form).access_token())
+    };
+    let (parent, delegates) = (gate.with_token(&token), (0..25).map(delegate).collect::<Vec<_>>());
+    let step = |agent: &Mcp| agent.call("StepInto", json!({}));
+    let place = |agent: &Mcp| agent.call("GetAllRegisters", json!({})).text();
+    [&parent].into_iter().chain(&delegates[..24]).for_each(|agent| drop(step(agent).text()));
+    step(&delegates[24]).is_tool_error("24 processes for delegates");
+
+    gate.write("offset", "+11m");
+    step(&delegates[24]).text();
+    [&parent, &delegates[1]].iter().for_each(|agent| assert_has(place(agent), "pc=0x1004"));
+    assert_has(place(&delegates[0]), "pc=0x1000");
 }

@@ -161,3 +161,20 @@ fn doctor_finds_a_plugin_port_that_leads_around_the_gate() {
     let _plugin = std::net::TcpListener::bind("0.0.0.0:8080").unwrap();
     home.run(&["doctor"]).fails_with("0.0.0.0:8080 leads to ghidra around the gate");
 }
+
+#[test]
+fn a_long_log_is_read_with_a_progress_bar_on_a_terminal_and_without_one_elsewhere() {
+    let debugger = Double::like("x64dbg");
+    let mut gate = Gate::before(&debugger, "");
+    gate.bearer("a", "viewer").call("Echo", json!({})).text();
+    gate.process.terminate().ok();
+    let log = gate.read("gate/audit.jsonl");
+    gate.write("gate/audit.jsonl", log.repeat((10 << 20) / log.len()));
+    let (home, program) = (gate.path().display(), process::breakgate());
+    let show = format!("BREAKGATE_HOME={home} TERM=xterm {} audit show >shown", program.display());
+    let drawn = shell(gate.path(), &format!("script -qec 'stty cols 80; {show}' /dev/null </dev/null"));
+    ["Reading the log", "40%", "80%"].iter().for_each(|part| assert_has(&drawn, part));
+    let shown = gate.read("shown");
+    assert_eq!(shell(gate.path(), &format!("exec 2>&1; {show}")), "");
+    assert_eq!(gate.read("shown"), shown);
+}
