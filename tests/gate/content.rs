@@ -107,7 +107,10 @@ fn an_update_reaches_only_an_agent_that_subscribed_to_it() {
     let ida = ida();
     let (subscribed, subscription) = std::sync::mpsc::channel();
     let subscription = std::sync::Mutex::new(subscription);
-    ida.on(move |request, peer| { if request.verb() == "GET" { peer.start_events(); let _ = subscription.lock().unwrap().recv();
+    ida.on(move |request, peer| {
+        if request.verb() == "GET" {
+            peer.start_events();
+            let _ = subscription.lock().unwrap().recv();
             for uri in ["file:///etc/passwd", "ida://selection", "ida://cursor"] {
                 peer.event(&json!({"jsonrpc": "2.0", "method": "notifications/resources/updated", "params": {"uri": uri}}));
             }

@@ -146,7 +146,9 @@ fn a_call_names_one_of_a_vms_instances_and_progress_and_large_outputs_come_throu
         result["_meta"] = json!({"ida_mcp": {"download_url": link}});
         peer.start_events();
         peer.event(&json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress}));
-        peer.event(&json!({"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "logger": "vm2", "data": 1}})); peer.event(&request.response(result));
+        let log = json!({"level": "info", "logger": "vm2", "data": 1});
+        peer.event(&json!({"jsonrpc": "2.0", "method": "notifications/message", "params": log}));
+        peer.event(&request.response(result));
     });
     let answer = agent.ask(
         "tools/call",

@@ -168,7 +168,6 @@ impl<'a> Record<'a> {
 
         if let Some(arguments) = self.arguments {
             // Written by hand after the rest, so that numbers keep their spelling.
-
             let end_of_rest = out.len();
             out.extend_from_slice(br#","arguments":"#);
             let start = out.len();

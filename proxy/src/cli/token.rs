@@ -196,9 +196,11 @@ fn list(mut agents: Vec<Agent>, blocks: &[Block], all: bool, now: Seconds, out: 
         None => "ended",
     };
     let describe = |agent: &Agent| {
-        json!({"name": agent.name, "id": agent.id, "role": agent.role, "only": agent.only.last(), "scope": scope(agent), "parent": agent.parent,
-            "kind": kind(agent), "by": agent.kind.name(), "status": status(agent),
-               "created_at": agent.created_at, "expires_at": agent.expires_at})
+        json!({
+            "name": agent.name, "id": agent.id, "role": agent.role, "only": agent.only.last(),
+            "scope": scope(agent), "parent": agent.parent, "kind": kind(agent), "by": agent.kind.name(),
+            "status": status(agent), "created_at": agent.created_at, "expires_at": agent.expires_at,
+        })
     };
     let row = |agent: &Agent| {
         let left = if agent.is_active(now) {

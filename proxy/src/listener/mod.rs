@@ -87,7 +87,11 @@ pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bo
                     let (server, watcher) = (server.clone(), connections.watcher());
                     tokio::spawn(async move {
                         let _permit = permit;
-                        tokio::select! { biased; Ok(()) = lost => {}, () = server.connection(stream, peer, place, watcher) => {} }
+                        tokio::select! {
+                            biased;
+                            Ok(()) = lost => {}
+                            () = server.connection(stream, peer, place, watcher) => {}
+                        }
                     });
                     // One that has lost its place is closed before the next is taken.
                     tokio::task::yield_now().await;

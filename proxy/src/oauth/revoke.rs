@@ -12,7 +12,7 @@ use crate::{
     audit::Event,
     clock,
     gate::GateRef,
-    identity::{Binding, Refusal},
+    identity::{Binding, Refusal, Token},
     listener::{Arrival, json_response},
     store::{Kind, RefreshToken},
 };
@@ -38,8 +38,14 @@ async fn give_back(request: TokenRequest) -> Result<(), Refusal> {
     let TokenRequest { gate, arrival, form, client, .. } = &request;
     let (text, registry) =
         (form.get("token").ok_or(Refusal::BadRequest("token is missing"))?, gate.identity.registry());
+    let is_shown_rightly = |token: &Token| match &token.claims.cnf {
+        Some(certificate @ Binding::Certificate(_)) => arrival.check_certificate(certificate).is_ok(),
+        _ => true,
+    };
     let holder = registry
-        .verify(text).filter(|token| match &token.claims.cnf { Some(certificate @ Binding::Certificate(_)) => arrival.check_certificate(certificate).is_ok(), _ => true } && token.check_time(clock::now()).is_ok()).and_then(|token| registry.standing(&token, clock::now()).ok().map(|agent| agent.id.clone()));
+        .verify(text)
+        .filter(|token| is_shown_rightly(token) && token.check_time(clock::now()).is_ok())
+        .and_then(|token| Some(registry.standing(&token, clock::now()).ok()?.id.clone()));
     let (refresh_token, id) = (RefreshToken::parse(text), holder.clone());
     let grant = change_state(gate, move |store| match (id, refresh_token) {
         (Some(agent), _) => store.grant_of(&agent),

@@ -58,7 +58,8 @@ impl Store {
                 !named(db, name)?.iter().any(|agent| agent.binding.is_some() && agent.is_active(now)),
                 "{name} is bound to a key, and a Bearer token under that name would undo that; choose another name"
             );
-            enrol(db, &random_id(), &Invite { lifetime: Some(lifetime), ..terms }, Credential::None, now, now + lifetime)
+            let terms = Invite { lifetime: Some(lifetime), ..terms };
+            enrol(db, &random_id(), &terms, Credential::None, now, now + lifetime)
         })
     }
 

@@ -26,17 +26,24 @@ impl Store {
         is_shared: bool,
         tools: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<()> {
+        let record = "INSERT INTO pins (upstream, tool, definition) VALUES (?1, ?2, ?3)
+            ON CONFLICT DO UPDATE SET changed_to = nullif(?3, definition)
+            WHERE changed_to IS NOT nullif(?3, definition) AND NOT (?4 AND ?3 = definition)";
+        let fits = "SELECT count(*) <= ? AND total(length(definition)) + total(length(changed_to)) <= ?
+            FROM pins WHERE upstream = ?";
         self.write(|db| {
-            let mut record = db.prepare(
-                "INSERT INTO pins (upstream, tool, definition) VALUES (?1, ?2, ?3)
-                 ON CONFLICT DO UPDATE SET changed_to = nullif(?3, definition) WHERE changed_to IS NOT nullif(?3, definition)
-                 AND NOT (?4 AND ?3 = definition)",
-            )?;
+            let mut record = db.prepare(record)?;
             for (tool, definition) in tools {
-                record.execute(rusqlite::params![upstream, tool, definition, is_shared])?; }
-let size = "SELECT count(*) <= ? AND total(length(definition)) + total(length(changed_to)) <= ? FROM pins WHERE upstream = ?";
-ensure!(db.query_row(size, rusqlite::params![MOST_TOOLS, MOST_BYTES, upstream], |row| row.get::<_, bool>(0))?, "it has listed over {MOST_TOOLS} tools, or {} MiB of them, in all; give it another name in the config to start over", MOST_BYTES >> 20);
-Ok(())
+                record.execute(rusqlite::params![upstream, tool, definition, is_shared])?;
+            }
+            let limits = rusqlite::params![MOST_TOOLS, MOST_BYTES, upstream];
+            ensure!(
+                db.query_row(fits, limits, |row| row.get::<_, bool>(0))?,
+                "it has listed over {MOST_TOOLS} tools, or {} MiB of them, in all; give it another name in \
+                 the config to start over",
+                MOST_BYTES >> 20
+            );
+            Ok(())
         })
     }
 

@@ -61,7 +61,6 @@ impl Underway {
 
     pub async fn next(&mut self) -> Option<Heard> {
         let answer = self.answer.as_mut()?;
-
         let answer = tokio::select! {
             biased;
             Some(event) = self.events.recv() => return Some(Heard::Event(event)),
