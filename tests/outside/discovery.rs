@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener, path::Path, process::Command};
 
 use breakgate_test_support::{process::Process, x64dbg::X64dbg, *};
 
-use crate::{in_own_network, installed, peer, shell, zeromcp};
+use crate::{in_own_network, installed, is_root, peer, shell, zeromcp};
 
 /// The one in the double's `mcp_config.json`.
 pub const X64DBG_PORT: u16 = 9094;
@@ -231,4 +231,21 @@ fn a_server_without_a_profile_is_not_adopted() {
     agent.call("decompile", json!({"addr": 2})).text();
     real.wait_for_line("ran decompile 2");
     stranger.ran_nothing();
+}
+
+#[test]
+fn a_program_of_another_user_is_neither_adopted_nor_sent_a_token() {
+    // Only root can stage this, and only a gate run by root sees another user's programs at all.
+    if !is_root() || !in_own_network() {
+        return;
+    }
+    let (mut home, ours, theirs) = (machine(), ida_server::double(), ida_server::double());
+    home.env.push(("IDA_MCP_TOKEN".into(), ida_server::TOKEN.into()));
+    let script = home.write("ida_mcp_server.py", fs::read(peer("stand_in.py")).unwrap());
+    let mut as_nobody = Command::new("setpriv");
+    as_nobody.arg("--ruid=65534").arg(installed("sdk/bin/python")).arg(&script);
+    let (_impostor, server) = (listening(&mut as_nobody, 8887, &theirs), python(&script, 8888, &ours));
+    let gate = Gate::start(home, &[]);
+    wait_for_instances(&gate.bearer("a", "viewer"), &[&name("ida-server", &server)]);
+    assert_eq!(theirs.connections(), 0);
 }

@@ -47,6 +47,12 @@ fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
+/// Root of the machine, who can start a program as another user. A user namespace's root can't.
+fn is_root() -> bool {
+    let mut as_nobody = std::process::Command::new("setpriv");
+    as_nobody.args(["--ruid=65534", "true"]).output().is_ok_and(|output| output.status.success())
+}
+
 /// Runs the calling test again in a network namespace of its own, where loopback is the only interface.
 /// Its mounts are its own too. Returns true in that second run.
 fn in_own_network() -> bool {
@@ -55,8 +61,7 @@ fn in_own_network() -> bool {
         return true;
     }
     let mut again = std::process::Command::new("unshare");
-    again.args([
-        "--map-root-user",
+    again.args((!is_root()).then_some("--map-root-user")).args([
         "--net",
         "--mount",
         "sh",

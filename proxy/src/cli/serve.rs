@@ -94,7 +94,7 @@ pub async fn report_upstreams(gate: &GateRef, say: fn(&str)) {
     join_all(report).await.iter().for_each(|line| say(line));
     if gate.discovers(&settings.config) {
         say(
-            "  Looks for  x64dbg, x32dbg, ida-pro-mcp and ida-mcp-server, as they open and close. To name another, use --upstream",
+            "  Looks for  this user's x64dbg, x32dbg, ida-pro-mcp and ida-mcp-server, as they open and close. To name another, use --upstream",
         );
     }
     settings.warn_of_idle_settings();

@@ -1,7 +1,8 @@
 //! Finds the debuggers on this machine.
 //!
 //! The debugged program runs here too, and can open any port. So the search starts from a process, never
-//! from a port, and each connection is checked again to be that process's.
+//! from a port, and each connection is checked again to be that process's. Any program can take a debugger's
+//! name, so only those of the gate's own user count: whatever token they are sent, they could read anyway.
 
 pub mod ida;
 
@@ -85,19 +86,26 @@ fn program_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().trim_end_matches(".exe").to_owned()
 }
 
+/// Those that run as the gate's user.
 fn programs(which: ProcessesToUpdate<'_>) -> Vec<Program> {
     let Ok(mut system) = System::new() else { return Vec::new() };
     let details = ProcessRefreshKind::nothing()
         .without_tasks()
+        .with_user(UpdateKind::Always)
         .with_exe(UpdateKind::Always)
         .with_cmd(UpdateKind::Always);
-    system.refresh_processes_specifics(which, true, details);
+    let gate = Pid::from_u32(std::process::id());
+    for processes in [ProcessesToUpdate::Some(&[gate]), which] {
+        system.refresh_processes_specifics(processes, true, details);
+    }
+    let Some(user) = system.process(gate).and_then(sysinfo::Process::user_id) else { return Vec::new() };
     let describe = |(id, process): (&Pid, &sysinfo::Process)| {
         let arguments =
             process.cmd().iter().map(|argument| argument.to_string_lossy().into_owned()).collect();
         Some(Program { id: id.as_u32(), path: process.exe()?.to_owned(), arguments })
     };
-    let mut all: Vec<_> = system.processes().iter().filter_map(describe).collect();
+    let own = system.processes().iter().filter(|(_, process)| process.user_id() == Some(user));
+    let mut all: Vec<_> = own.filter_map(describe).collect();
     all.sort_by_key(|program| program.id);
     all
 }
