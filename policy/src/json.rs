@@ -79,6 +79,12 @@ impl Json {
         if let Json::Number(digits) = self { digits.parse().ok() } else { None }
     }
 
+    /// How many values it is made of, itself included.
+    pub fn count_values(&self) -> usize {
+        let inner = self.items().iter().chain(self.members().iter().map(|(_, value)| value));
+        1 + inner.map(Json::count_values).sum::<usize>()
+    }
+
     /// Puts every object's members in the order of their keys, so that equal values read the same.
     pub fn sort_keys(&mut self) {
         match self {

@@ -143,6 +143,7 @@ fn a_child_that_hangs_or_dies_in_mid_reply_fails_that_call_alone() {
     assert_eq!(hanging.next().unwrap()["error"]["code"], -31003);
 
     alice.call("SetBreakpoint", json!({"target": "x"})).is_tool_error("its process ended");
+    alice.call("StepInto", json!({})).is_tool_error("started afresh");
     assert_has(place(&alice), "pc=0x1000");
     assert_has(place(&bob), "pc=0x1004");
 }
@@ -183,6 +184,7 @@ fn a_cancelled_call_that_hangs_before_its_set_up_ends_its_session_and_the_next_c
     wait_until("the call", || debugger.calls().len() == 1);
     client
         .send(&json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": hung}}));
+    assert_has(client.call("list_sessions", json!({})), "started afresh");
     client.text("list_sessions", json!({}));
     let calls = debugger.requests_of("tools/call");
     assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
@@ -199,6 +201,7 @@ fn a_request_that_hangs_fails_after_the_call_timeout_and_is_cancelled() {
     gate.audited(json!({"outcome": "lost"}));
     wait_until("the cancellation", || ida.requests_of("notifications/cancelled").len() == 1);
     agent.ask("resources/read", json!({"uri": "ida://cursor"})).is_rpc_error(-31001, "`call_timeout`");
+    wait_until("the cancellation", || ida.requests_of("notifications/cancelled").len() == 2);
     agent.call("server_health", json!({})).text();
     assert_eq!(ida.calls(), ["decompile", "server_health"]);
     Home::with_config("call_timeout = '0s'").run(&["policy", "check"]).fails_with("at least 1s");
@@ -215,8 +218,68 @@ fn a_call_that_gets_no_answer_before_its_set_up_ends_its_session() {
         let mut client = Connect::start(&gate.joined("a", "attacher"));
         let attach = json!({"name": "attach_to_pid", "arguments": {"pid": 1, "load_init": false}});
         assert_has(client.ask("tools/call", attach).to_string(), "may have run");
+        assert_has(client.call("list_sessions", json!({})), "started afresh");
         client.text("list_sessions", json!({}));
         let calls = debugger.requests_of("tools/call");
         assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
     }
+}
+
+#[test]
+fn a_broken_event_on_a_legacy_stream_fails_its_call_alone() {
+    let debugger = Double::mcp("old", &["slow", "broken"]).with_config("classes.read = ['slow', 'broken']");
+    let (events, queued) = std::sync::mpsc::channel::<String>();
+    let (queued, slow) = (std::sync::Mutex::new(queued), std::sync::Mutex::new(String::new()));
+    debugger.on(move |request, peer| {
+        if request.verb() == "GET" {
+            peer.start_events();
+            peer.raw("event: endpoint\ndata: /messages\n\n");
+            while let Ok(event) = queued.lock().unwrap().recv_timeout(PATIENCE) {
+                peer.raw(format!("data: {event}\n\n"));
+            }
+            return true;
+        }
+        let answer = |result| request.response(result).to_string();
+        let said = match (request.target(), request.method(), request.tool()) {
+            ("/messages", "initialize", _) => vec![answer(json!({"protocolVersion": "2024-11-05"}))],
+            ("/messages", "tools/list", _) => {
+                vec![answer(json!({"tools": [double::tool("slow"), double::tool("broken")]}))]
+            }
+            (.., "slow") => {
+                *slow.lock().unwrap() = answer(text_result("whole"));
+                vec![]
+            }
+            (.., "broken") => vec![half(request), slow.lock().unwrap().clone()],
+            _ => vec![],
+        };
+        said.into_iter().for_each(|event| drop(events.send(event)));
+        peer.reply(if request.target() == "/messages" { 202 } else { 405 }, "", "");
+        true
+    });
+    let gate = Gate::before(&debugger, "");
+    let agent = gate.bearer("a", "viewer");
+    let mut bystander = Events::of(agent.post(call("slow", json!({})).to_string()));
+    agent.call("broken", json!({})).is_rpc_error(-31001, "may have run");
+    assert_eq!(bystander.next().unwrap()["result"], text_result("whole"));
+}
+
+#[test]
+fn a_burst_of_events_arrives_whole_and_a_huge_one_is_left_out() {
+    let debugger = Double::like("x64dbg");
+    debugger.on_only("Echo", |request, peer| {
+        let log = |data: Value| {
+            let params = json!({"level": "info", "data": data});
+            format!(
+                "data: {}\n\n",
+                json!({"jsonrpc": "2.0", "method": "notifications/message", "params": params})
+            )
+        };
+        peer.start_events();
+        peer.raw((0..1000).map(|number| log(number.into())).collect::<String>());
+        peer.raw(log("x".repeat(300_000).into()));
+        peer.event(&request.response(text_result("done")));
+    });
+    let messages = Gate::before(&debugger, "").bearer("a", "viewer").call("Echo", json!({})).messages();
+    assert_eq!(messages.len(), 1002);
+    assert_has(&messages[1000]["params"]["data"], "was left out");
 }

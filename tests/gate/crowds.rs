@@ -145,3 +145,50 @@ fn an_upstreams_reply_and_its_tools_have_limits() {
     agent.tools();
     gate.process.wait_for_line("over 4096 tools");
 }
+
+#[test]
+fn requests_count_with_their_parsed_size_until_the_legacy_stream_has_taken_their_answers() {
+    let debugger = Double::mcp("d", &["large", "small"]).with_config("classes.read = ['large', 'small']");
+    debugger.answer("large", text_result(&"a".repeat(30 << 20)));
+    let gate = Gate::before(&debugger, "");
+    let deaf = gate.bearer("deaf", "viewer");
+    let mut stream = sender(&gate)("GET /sse", &format!("Authorization: {}\r\n\r\n", deaf.authorization));
+    let mut lines = std::io::BufRead::lines(std::io::BufReader::new(&mut stream)).map(Result::unwrap);
+    let poster = deaf.at(&lines.find_map(|line| line.strip_prefix("data: ").map(String::from)).unwrap());
+    let mut sent = 0;
+    let mut is_taken = |tool, arguments| {
+        let is_taken = poster.call(tool, arguments).status == 202;
+        sent += usize::from(is_taken);
+        let ended = || gate.audit().iter().filter(|record| record["event"] == "result").count();
+        wait_until("the call to end", || ended() == sent);
+        is_taken
+    };
+    assert!(is_taken("large", json!({})));
+    // Each is 0.8 MB as text, and counts as 39.
+    let taken = (0..10).take_while(|_| is_taken("small", json!({"values": vec![0; 400_000]}))).count();
+    assert!((5..=6).contains(&taken), "{taken}");
+    drop(stream);
+    wait_until("room", || deaf.call("small", json!({"values": vec![0; 400_000]})).status == 200);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_agent_that_fills_the_port_loses_its_own_oldest_connections() {
+    let debugger = Double::like("x64dbg");
+    let mut home = Home::with_config(&debugger.table("d"));
+    home.launcher = ["sh", "-c", r#"ulimit -n 128 && exec "$@""#, "sh"].map(String::from).into();
+    let gate = Gate::start(home, &[]);
+    let (greedy, other, send) =
+        (gate.bearer("greedy", "viewer"), gate.bearer("other", "viewer"), sender(&gate));
+    let mut stream = other.listen();
+    let listen = |_| {
+        let mut tls = send("GET /mcp", &format!("Authorization: {}\r\n\r\n", greedy.authorization));
+        assert_eq!(status(&mut tls), "200");
+        tls
+    };
+    let _held: Vec<_> = (0..150).map(listen).collect();
+    gate.joined("late", "viewer").run(&["call", "Echo"]).ok();
+    gate.edit_config(|config| config + "\n");
+    assert_eq!(stream.next().unwrap()["method"], "notifications/tools/list_changed");
+    assert_has(gate.audited(json!({"event": "connect"})), "the port is full");
+}

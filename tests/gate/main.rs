@@ -37,6 +37,7 @@ mod policy;
 mod policy_commands;
 mod real_clients;
 mod refresh;
+mod restarts;
 mod revisions;
 mod rotation;
 mod routes;

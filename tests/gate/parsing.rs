@@ -120,8 +120,7 @@ fn a_message_past_the_limit_is_refused_by_connect_which_goes_on() {
     let debugger = Double::like("x64dbg");
     let gate = Gate::before(&debugger, "");
     let mut client = Connect::start(&gate.joined("a", "viewer"));
-    client.begin("tools/call", json!({"name": "Echo", "arguments": {"message": "x".repeat(5 << 20)}}));
-    assert_has(client.wait_for("id", Value::Null), "longer than 4 MiB");
+    assert_has(client.call("Echo", json!({"message": "x".repeat(5 << 20)})), "longer than 4 MiB");
     client.process.write(b"{\"jsonrpc\":\"2.0\",\"id\":\"twice\",\"method\":\"tools/call\",\"params\":{\"name\":\"Echo\",\"name\":\"run\"}}\r\n");
     assert_has(client.wait_for("id", "twice"), "duplicate key");
     debugger.ran_nothing();

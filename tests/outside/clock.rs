@@ -95,5 +95,6 @@ fn when_delegates_have_all_their_children_the_idlest_gives_way_after_ten_minutes
     gate.write("offset", "+11m");
     step(&delegates[24]).text();
     [&parent, &delegates[1]].iter().for_each(|agent| assert_has(place(agent), "pc=0x1004"));
+    step(&delegates[0]).is_tool_error("started afresh");
     assert_has(place(&delegates[0]), "pc=0x1000");
 }

@@ -54,6 +54,11 @@ fn name(kind: &str, process: &Process) -> String {
     format!("{kind}-{}", process.id())
 }
 
+fn ida_name(kind: &str, process: &Process, binary: &str) -> String {
+    let mark = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, binary.as_bytes());
+    format!("{}-{}", name(kind, process), hex::encode(&mark.as_ref()[..2]))
+}
+
 fn instances(agent: &Mcp) -> Vec<Value> {
     serde_json::from_str(&agent.call("gate_instances", json!({})).text()).unwrap()
 }
@@ -82,7 +87,8 @@ fn debuggers_that_are_open_at_the_start_are_found() {
         python(&home.write("ida_mcp_server.py", fs::read(peer("stand_in.py")).unwrap()), 8888, &registry);
 
     let gate = Gate::start(home, &[]);
-    let (x64dbg, ida, server) = (name("x64dbg", &x64dbg), name("ida", &ida), name("ida-server", &server));
+    let (x64dbg, ida, server) =
+        (name("x64dbg", &x64dbg), ida_name("ida", &ida, "dropper.exe"), name("ida-server", &server));
     assert_has(gate.process.wait_for_line(&format!("Guards     {x64dbg} ")), "profile x64dbg");
     assert_has(gate.process.wait_for_line(&format!("Guards     {ida} (dropper.exe)")), "profile ida-pro-mcp");
     assert_has(gate.process.wait_for_line(&format!("Guards     {server} ")), "profile ida-mcp-server");
@@ -138,7 +144,8 @@ fn ida_windows_and_workers_are_followed_by_their_files() {
     let gate = Gate::start(machine(), &[]);
     let agent = gate.bearer("a", "viewer");
     let (mut window, worker) = (ida(&gate, "dropper.exe", "gui"), ida(&gate, "payload.dll", "worker"));
-    let (window_name, worker_name) = (name("ida", &window), name("idalib", &worker));
+    let (window_name, worker_name) =
+        (ida_name("ida", &window, "dropper.exe"), ida_name("idalib", &worker, "payload.dll"));
     wait_for_instances(&agent, &[&window_name, &worker_name]);
     agent.call("decompile", json!({"addr": 1})).is_tool_error(&format!("{worker_name} (payload.dll)"));
     agent.call("decompile", json!({"addr": 2, "gate_instance": window_name})).text();
@@ -154,6 +161,27 @@ fn ida_windows_and_workers_are_followed_by_their_files() {
     wait_for_instances(&agent, &[&worker_name]);
     // At `/mcp` the agent still means the window.
     agent.call("decompile", json!({"addr": 4})).is_tool_error(&format!("{window_name}, has gone"));
+}
+
+#[test]
+fn an_ida_that_opens_another_binary_is_another_instance() {
+    if !in_own_network() {
+        return;
+    }
+    let (gate, (window, origin)) = (Gate::start(machine(), &[]), zeromcp::start());
+    let (agent, port) = (gate.bearer("a", "viewer"), origin.rsplit(':').next().unwrap().parse().unwrap());
+    let open = |binary| {
+        instance_file(&gate, port, window.id(), binary, "gui");
+        let name = ida_name("ida", &window, binary);
+        wait_for_instances(&agent, &[&name]);
+        name
+    };
+    let first = open("dropper.exe");
+    agent.call("decompile", json!({"addr": 1})).text();
+    let second = open("payload.dll");
+    agent.call("decompile", json!({"addr": 2})).is_tool_error("has gone");
+    agent.call("decompile", json!({"addr": 3, "gate_instance": first})).is_tool_error("no instance");
+    agent.call("decompile", json!({"addr": 4, "gate_instance": second})).text();
 }
 
 #[test]
@@ -204,7 +232,7 @@ fn a_stale_or_false_instance_file_is_ignored() {
 
     let gate = Gate::start(home, &[]);
     let agent = gate.bearer("a", "viewer");
-    wait_for_instances(&agent, &[&name("ida", &live)]);
+    wait_for_instances(&agent, &[&ida_name("ida", &live, "live.exe")]);
     assert_eq!(instances(&agent)[0]["target"], "live.exe");
     assert_eq!(other.connections(), 0);
 }
@@ -226,7 +254,7 @@ fn a_server_without_a_profile_is_not_adopted() {
     assert_eq!(agent.tools(), ["decompile", "py_eval", "gate_read_output"]);
     agent.call("frobnicate", json!({})).is_unknown_tool();
     agent.call("Echo", json!({})).is_tool_error("not adopted");
-    let by_name = json!({"addr": 1, "gate_instance": name("ida", &listed_as_ida)});
+    let by_name = json!({"addr": 1, "gate_instance": ida_name("ida", &listed_as_ida, "a.exe")});
     agent.call("decompile", by_name).is_tool_error("not adopted");
     agent.call("decompile", json!({"addr": 2})).text();
     real.wait_for_line("ran decompile 2");

@@ -33,7 +33,8 @@ struct Relay {
 
 pub async fn relay(gate: Conversation) {
     let relay = Arc::new(Relay { gate, questions: Mutex::default() });
-    let mut lines = Lines::new(tokio::io::stdin(), LARGEST_MESSAGE);
+    // Well past the limit, so that the refusal can have the id that the client waits for.
+    let mut lines = Lines::new(tokio::io::stdin(), wire::LARGEST_REPLY);
     let (mut tasks, mut streams) = (JoinSet::new(), JoinSet::new());
     let mut underway: HashMap<String, AbortHandle> = HashMap::new();
     while let Some(line) = lines.next().await {
@@ -47,6 +48,11 @@ pub async fn relay(gate: Conversation) {
                     continue;
                 }
             };
+        if line.len() > LARGEST_MESSAGE {
+            let too_long = RpcError::new(code::INVALID_REQUEST, wire::TooLong(LARGEST_MESSAGE).to_string());
+            respond(&message, Ok(Err(too_long)));
+            continue;
+        }
         let relay = relay.clone();
         match (message.get("method").and_then(Json::as_str), message.get("id").map(Json::to_string)) {
             // Later messages need the session that this one opens.

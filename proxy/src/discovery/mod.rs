@@ -15,6 +15,7 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
 use crate::{
     config::{HttpEndpoint, TokenSource},
+    secret::sha256,
     sockets::{self, Listening},
     text::read_file,
 };
@@ -47,9 +48,10 @@ impl Found {
         Self { kind, process, endpoint, target: None }
     }
 
-    /// With the process id, so that a name never passes to another target.
+    /// With the process id and a mark of what it has open, so that a name never passes to another target.
     pub fn name(&self) -> String {
-        format!("{}-{}", self.kind, self.process)
+        let mark = self.target.as_ref().map(|target| format!("-{}", hex::encode(&sha256(target)[..2])));
+        format!("{}-{}{}", self.kind, self.process, mark.unwrap_or_default())
     }
 }
 

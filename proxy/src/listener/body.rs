@@ -1,12 +1,62 @@
 //! Reading a request's body, within limits of size and time.
 
-use std::time::Duration;
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
-use http::StatusCode;
-use http_body_util::BodyExt;
-use hyper::body::Body as _;
+use http::{Request, StatusCode, Version};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+
+/// How much of a refused request's body is still taken, and for how long.
+const LARGEST_REST: usize = 64 << 10;
+const REST_TIME: Duration = Duration::from_secs(1);
+
+/// An HTTP/2 stream whose body is dropped unread is reset, and curl then reports that in place of the refusal.
+struct Drained(Option<Incoming>);
+
+pub(super) fn with_own_body(request: Request<Incoming>) -> Request<Body> {
+    match request.version() {
+        Version::HTTP_2 => request.map(|body| Body::new(Drained(Some(body)))),
+        _ => request.map(Body::new),
+    }
+}
+
+impl hyper::body::Body for Drained {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        self.0.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(context))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map(Incoming::size_hint).unwrap_or_default()
+    }
+}
+
+impl Drop for Drained {
+    fn drop(&mut self) {
+        if let Some(body) = self.0.take().filter(|body| !body.is_end_stream())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let mut rest = Limited::new(body, LARGEST_REST);
+            let drain = async move { while let Some(Ok(_)) = rest.frame().await {} };
+            runtime.spawn(tokio::time::timeout(REST_TIME, drain));
+        }
+    }
+}
 
 /// `has_room` is asked about each part as it comes.
 pub async fn read_body(

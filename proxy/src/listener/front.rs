@@ -9,21 +9,25 @@ use std::{
 
 use axum::{
     Router,
+    body::Body,
     response::{IntoResponse, Response},
 };
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
-use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use tower::ServiceExt;
 
-use super::{PublicUrl, lobby::Place};
+use super::{
+    PublicUrl,
+    lobby::{Lobby, Place},
+};
 use crate::{
     audit::Event,
     clock::{self, Seconds},
     gate::{Gate, GateRef},
     identity::{Binding, Refusal},
     mcp::transport::streamable,
+    store::Agent,
     text::cut,
 };
 
@@ -47,13 +51,14 @@ pub struct Connection {
     pub asks_for_certificates: bool,
     pub certificate: Option<Arc<ClientCertificate>>,
     /// Among the strangers, until an agent has used it.
-    pub place: Mutex<Option<Place>>,
+    pub place: Mutex<Place>,
+    pub agents: Arc<Lobby>,
 }
 
 impl Arrival {
     /// No crowd of strangers closes the connection after this. It grants nothing.
-    pub fn note_agent(&self) {
-        self.connection.place.lock().take();
+    pub fn note_agent(&self, agent: &Agent) {
+        self.connection.place.lock().move_to(&self.connection.agents, &agent.account);
     }
 
     pub fn certificate(&self) -> Option<&Arc<ClientCertificate>> {
@@ -101,7 +106,7 @@ pub async fn admit(
     gate: &GateRef,
     routes: &Router,
     connection: Arc<Connection>,
-    mut request: Request<Incoming>,
+    mut request: Request<Body>,
 ) -> Response {
     let peer = connection.peer;
     let refuse = |status, cause: String| {
@@ -118,26 +123,12 @@ pub async fn admit(
     let mut response = if cors_origin.is_some() && request.method() == Method::OPTIONS {
         preflight(request.headers())
     } else {
-        // A tunnel appends to what the client sent, so only the last value is the tunnel's.
-        let last_hop = || {
-            request
-                .headers()
-                .get_all("x-forwarded-for")
-                .iter()
-                .next_back()?
-                .to_str()
-                .ok()?
-                .rsplit(',')
-                .next()?
-                .trim()
-                .parse()
-                .ok()
-        };
-        let peer = Peer { socket: peer, beyond: if url.is_forwarded { last_hop() } else { None } };
+        let peer =
+            Peer { socket: peer, beyond: if url.is_forwarded { last_hop(request.headers()) } else { None } };
         let (arrival, path) = (Arrival { url, peer, connection }, request.uri().path());
         // Nearly every request is one of these, and they are spared the router's allocations.
         if path == "/mcp" || path.starts_with("/mcp/") {
-            streamable::endpoint(gate.clone(), arrival, request.map(axum::body::Body::new)).await
+            streamable::endpoint(gate.clone(), arrival, request).await
         } else {
             request.extensions_mut().insert(arrival);
             // Boxed, since each connection keeps room for this function's future.
@@ -155,6 +146,12 @@ pub async fn admit(
     response
 }
 
+/// A tunnel appends to what the client sent, so only the last value is the tunnel's.
+fn last_hop(headers: &HeaderMap) -> Option<IpAddr> {
+    let hops = headers.get_all("x-forwarded-for").iter().next_back()?.to_str().ok()?;
+    hops.rsplit(',').next()?.trim().parse().ok()
+}
+
 /// Agents set their proofs' time by this. hyper's own stops when the clock goes back, as a VM's does.
 fn date() -> Option<HeaderValue> {
     static LAST: Mutex<(Seconds, Option<HeaderValue>)> = Mutex::new((-1, None));
@@ -169,7 +166,7 @@ fn date() -> Option<HeaderValue> {
 fn check(
     gate: &Gate,
     connection: &Connection,
-    request: &Request<Incoming>,
+    request: &Request<Body>,
 ) -> Result<(Arc<PublicUrl>, Option<HeaderValue>), String> {
     let text = |value| HeaderValue::to_str(value).unwrap_or("?");
     let in_target = request.uri().authority().map(|authority| authority.as_str());

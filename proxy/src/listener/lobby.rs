@@ -1,7 +1,7 @@
-//! Room for those who have proved nothing yet.
+//! Bounded room that no one can keep others out of.
 //!
-//! Refusing newcomers when it is full would let strangers shut agents out. So a newcomer always gets a place,
-//! and the address that has the most loses its oldest. An agent needs its place only until its first request.
+//! Refusing newcomers when it is full would let one crowd shut all others out. So a newcomer always gets a place,
+//! and the source that has the most loses its oldest. Strangers have one lobby, and agents another.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -17,9 +17,19 @@ pub struct Lobby {
     places: Mutex<Places>,
 }
 
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Source {
+    Address(IpAddr),
+    /// An agent, with its delegates.
+    Account(String),
+}
+
+/// Tells a place's holder that it is lost.
+type TurnOut = oneshot::Sender<Source>;
+
 #[derive(Default)]
 struct Places {
-    by_source: HashMap<IpAddr, BTreeMap<u64, oneshot::Sender<()>>>,
+    by_source: HashMap<Source, BTreeMap<u64, TurnOut>>,
     taken: usize,
     last_number: u64,
 }
@@ -27,16 +37,16 @@ struct Places {
 /// It is given up when dropped.
 pub struct Place {
     lobby: Arc<Lobby>,
-    source: IpAddr,
+    source: Source,
     number: u64,
 }
 
 impl Places {
-    fn remove(&mut self, source: IpAddr, number: u64) -> Option<oneshot::Sender<()>> {
-        let own = self.by_source.get_mut(&source)?;
+    fn remove(&mut self, source: &Source, number: u64) -> Option<TurnOut> {
+        let own = self.by_source.get_mut(source)?;
         let place = own.remove(&number)?;
         if own.is_empty() {
-            self.by_source.remove(&source);
+            self.by_source.remove(source);
         }
         self.taken -= 1;
         Some(place)
@@ -44,10 +54,11 @@ impl Places {
 
     fn turn_one_out(&mut self) -> Option<()> {
         let oldest =
-            self.by_source.iter().filter_map(|(source, own)| Some((own.len(), *own.keys().next()?, *source)));
+            self.by_source.iter().filter_map(|(source, own)| Some((own.len(), *own.keys().next()?, source)));
         let (_, number, source) =
             oldest.max_by_key(|(count, number, _)| (*count, std::cmp::Reverse(*number)))?;
-        self.remove(source, number)?.send(()).ok()
+        let source = source.clone();
+        self.remove(&source, number)?.send(source).ok()
     }
 }
 
@@ -57,26 +68,44 @@ impl Lobby {
     }
 
     /// The receiver gets its message if the place is lost.
-    pub fn enter(self: &Arc<Self>, address: IpAddr) -> (Place, oneshot::Receiver<()>) {
+    pub fn enter(self: &Arc<Self>, address: IpAddr) -> (Place, oneshot::Receiver<Source>) {
         let source = match address.to_canonical() {
             // One machine can have a whole /64.
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             v4 => v4,
         };
-        let (mut places, (turn_out, lost)) = (self.places.lock(), oneshot::channel());
+        let (turn_out, lost) = oneshot::channel();
+        (self.seat(Source::Address(source), turn_out), lost)
+    }
+
+    fn seat(self: &Arc<Self>, source: Source, turn_out: TurnOut) -> Place {
+        let mut places = self.places.lock();
         if places.taken >= self.capacity {
             places.turn_one_out();
         }
         (places.taken, places.last_number) = (places.taken + 1, places.last_number + 1);
         let number = places.last_number;
-        places.by_source.entry(source).or_default().insert(number, turn_out);
-        (Place { lobby: self.clone(), source, number }, lost)
+        places.by_source.entry(source.clone()).or_default().insert(number, turn_out);
+        Place { lobby: self.clone(), source, number }
+    }
+}
+
+impl Place {
+    /// A connection counts for the first agent that uses it.
+    pub fn move_to(&mut self, agents: &Arc<Lobby>, account: &str) {
+        if let Source::Account(_) = self.source {
+            return;
+        }
+        let left = self.lobby.places.lock().remove(&self.source, self.number);
+        if let Some(turn_out) = left {
+            *self = agents.seat(Source::Account(account.to_owned()), turn_out);
+        }
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.lobby.places.lock().remove(self.source, self.number);
+        self.lobby.places.lock().remove(&self.source, self.number);
     }
 }
 

@@ -15,8 +15,6 @@ use axum::{
 pub use body::read_body;
 pub use front::{Arrival, ClientCertificate, Peer};
 use http::header;
-use lobby::Lobby;
-
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::{
@@ -24,10 +22,10 @@ use hyper_util::{
         graceful::{GracefulShutdown, Watcher},
     },
 };
+use lobby::{Lobby, Source};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
@@ -52,6 +50,7 @@ struct Server {
     tls: TlsAcceptor,
     http: auto::Builder<TokioExecutor>,
     routes: Router,
+    agents: Arc<Lobby>,
     asks_for_certificates: bool,
 }
 
@@ -73,36 +72,28 @@ pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bo
         gate.certificates.server_config()
     };
     let (tls, routes) = (Arc::new(tls?).into(), routes::routes(gate.clone(), asks_for_certificates));
-    let server = Arc::new(Server { gate, tls, http, routes, asks_for_certificates });
     // Each call under way also needs a connection to its debugger.
-    let most = (rlimit::increase_nofile_limit(2 * MOST_CONNECTIONS).unwrap_or(1024) / 2).min(MOST_CONNECTIONS)
-        as usize;
-    let (room, strangers) = (Arc::new(Semaphore::new(most)), Lobby::new(MOST_STRANGERS.min(most / 2)));
+    let files = rlimit::increase_nofile_limit(2 * MOST_CONNECTIONS).unwrap_or(1024);
+    let most = (files / 2).min(MOST_CONNECTIONS) as usize;
+    let for_strangers = MOST_STRANGERS.min(most / 2);
+    let (strangers, agents) = (Lobby::new(for_strangers), Lobby::new(most - for_strangers));
+    let server = Arc::new(Server { gate, tls, http, routes, agents, asks_for_certificates });
     let connections = GracefulShutdown::new();
     while let Some(accepted) = server.gate.stopping.run_until_cancelled(socket.accept()).await {
         match accepted {
-            Ok((stream, peer)) => match room.clone().try_acquire_owned() {
-                Ok(permit) => {
-                    let (place, lost) = strangers.enter(peer.ip());
-                    let (server, watcher) = (server.clone(), connections.watcher());
-                    tokio::spawn(async move {
-                        let _permit = permit;
-                        tokio::select! {
-                            biased;
-                            Ok(()) = lost => {}
-                            () = server.connection(stream, peer, place, watcher) => {}
-                        }
-                    });
-                    // One that has lost its place is closed before the next is taken.
-                    tokio::task::yield_now().await;
-                }
-                Err(_) => server.gate.audit.turned_away(
-                    Event::Connect,
-                    None,
-                    &format!("the gate has {most} connections, which is the most; close some clients"),
-                    peer.into(),
-                ),
-            },
+            Ok((stream, peer)) => {
+                let (place, lost) = strangers.enter(peer.ip());
+                let (server, watcher) = (server.clone(), connections.watcher());
+                tokio::spawn(async move {
+                    tokio::select! {
+                        biased;
+                        Ok(source) = lost => server.report_loss(&source, peer),
+                        () = server.connection(stream, peer, place, watcher) => {}
+                    }
+                });
+                // One that has lost its place is closed before the next is taken.
+                tokio::task::yield_now().await;
+            }
             Err(error) => {
                 tracing::warn!("a connection could not be accepted: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -115,8 +106,15 @@ pub async fn serve(gate: GateRef, socket: TcpListener, asks_for_certificates: bo
 }
 
 impl Server {
+    fn report_loss(&self, source: &Source, peer: SocketAddr) {
+        if let Source::Account(_) = source {
+            let cause = "the port is full, and this connection was the oldest of the agent that has the most";
+            self.gate.audit.turned_away(Event::Connect, None, cause, peer.into());
+        }
+    }
+
     async fn connection(
-        self: Arc<Self>,
+        self: &Arc<Self>,
         stream: TcpStream,
         peer: SocketAddr,
         place: lobby::Place,
@@ -138,10 +136,12 @@ impl Server {
             peer,
             asks_for_certificates: self.asks_for_certificates,
             certificate,
-            place: Some(place).into(),
+            place: place.into(),
+            agents: self.agents.clone(),
         });
         let service = hyper::service::service_fn(|request| {
             let (server, connection) = (self.clone(), connection.clone());
+            let request = body::with_own_body(request);
             async move {
                 Ok::<_, Infallible>(front::admit(&server.gate, &server.routes, connection, request).await)
             }
@@ -182,13 +182,17 @@ fn explain_handshake(error: &rustls::Error) -> String {
     use rustls::AlertDescription::{
         BadCertificate, CertificateExpired, CertificateUnknown, DecryptError, UnknownCA,
     };
-    match error {
-  rustls::Error::AlertReceived(UnknownCA | BadCertificate | CertificateUnknown | DecryptError) => {
-   "it does not trust the gate's certificate; give it the output of `breakgate ca`, or let it join with a new invite".into()
-  }
-  rustls::Error::AlertReceived(CertificateExpired) => "by its clock the gate's certificate is not valid; set this machine's clock".into(),
-  other => other.to_string(),
- }
+    let advice = match error {
+        rustls::Error::AlertReceived(UnknownCA | BadCertificate | CertificateUnknown | DecryptError) => {
+            "it does not trust the gate's certificate; give it the output of `breakgate ca`, or let it join \
+             with a new invite"
+        }
+        rustls::Error::AlertReceived(CertificateExpired) => {
+            "by its clock the gate's certificate is not valid; set this machine's clock"
+        }
+        other => return other.to_string(),
+    };
+    advice.into()
 }
 
 /// JSON that no cache may keep.

@@ -12,7 +12,6 @@ use axum::{
 use http::{Method, StatusCode, header};
 
 use super::{Arrival, Lobby};
-
 use crate::{
     audit::Event,
     gate::GateRef,

@@ -17,6 +17,8 @@ use parking_lot::Mutex;
 pub const MOST_HELD: usize = 256 << 20;
 /// About what an open stream or a request takes, besides its message.
 pub const REQUEST_COST: usize = 32 << 10;
+/// About what one JSON value takes once it is parsed, with the copy that is judged. As text it can be two bytes.
+pub const VALUE_COST: usize = 96;
 
 #[derive(Default)]
 pub struct Account {
@@ -25,7 +27,7 @@ pub struct Account {
 }
 
 /// Memory that counts against an account until this is dropped.
-pub struct Held(Arc<Account>, usize);
+pub struct Held(Arc<Account>, AtomicUsize);
 
 struct Unread {
     bytes: Bytes,
@@ -44,7 +46,7 @@ impl Account {
 
     pub fn hold(self: &Arc<Self>, size: usize) -> Held {
         self.held.fetch_add(size, Relaxed);
-        Held(self.clone(), size)
+        Held(self.clone(), size.into())
     }
 
     /// The same bytes, which count until they have been sent. A reply is never refused, since its call has run.
@@ -58,15 +60,15 @@ impl Account {
 
 impl Held {
     /// Returns whether the account is still within its limit.
-    pub fn add(&mut self, size: usize) -> bool {
-        self.1 += size;
+    pub fn add(&self, size: usize) -> bool {
+        self.1.fetch_add(size, Relaxed);
         self.0.held.fetch_add(size, Relaxed) + size <= MOST_HELD
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.0.held.fetch_sub(self.1, Relaxed);
+        self.0.held.fetch_sub(*self.1.get_mut(), Relaxed);
     }
 }
 

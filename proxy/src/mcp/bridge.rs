@@ -47,11 +47,12 @@ impl Visit {
         };
         let is_plain =
             !session.server.is_modern() && !self.client.revision.is_modern() && extras.members.is_empty();
-        for _ in 0..MOST_ROUNDS {
+        for round in 0..MOST_ROUNDS {
             let outcome = match errand {
                 Errand::Call(upstream, recorded, turn, behind_gate) => {
                     extras.instance = behind_gate.map(String::from);
-                    upstream.call(session, view, recorded, turn, &extras).await?
+                    let answer = upstream.call(session, view, recorded, turn, &extras).await;
+                    answer.map_err(|failure| if round == 0 { failure } else { failure.after_a_call() })?
                 }
                 Errand::Query(query, params) => session.query(query, params, view, &extras).await?,
             };

@@ -45,6 +45,8 @@ pub struct Request {
     /// What a modern request says of its client. A legacy client said it in its handshake.
     pub client: Option<Client>,
     pub carried: Carried,
+    /// How many JSON values its params have.
+    pub values: usize,
 }
 
 /// What is known of the program at the other end.
@@ -194,6 +196,7 @@ fn read(id: Option<Json>, mut message: Json, modern: Option<&Envelope<'_>>) -> R
             other => Err(invalid(format!("the request \"{other:.64}\" has no id"))),
         };
     };
+    let values = params.0.count_values();
     let mut meta = params.0.take("_meta").unwrap_or_default();
     let client = modern.map(|envelope| modern_client(&meta, &method, &params.0, envelope)).transpose()?;
     if if client.is_some() { &LEGACY_ONLY[..] } else { &MODERN_ONLY }.contains(&method.as_str()) {
@@ -217,7 +220,7 @@ fn read(id: Option<Json>, mut message: Json, modern: Option<&Envelope<'_>>) -> R
             .map(|_| params.text("requestState"))
             .transpose()?,
     };
-    Ok(Message::Request(Request { id, method: params.for_method(&method)?, client, carried }))
+    Ok(Message::Request(Request { id, method: params.for_method(&method)?, client, carried, values }))
 }
 
 fn modern_client(

@@ -62,7 +62,7 @@ struct Visit {
     line: Option<mpsc::Sender<Bytes>>,
     /// A modern request's headers, which repeat some arguments.
     mirrored: Option<http::HeaderMap>,
-    _held: Arc<account::Held>,
+    held: Arc<account::Held>,
 }
 
 impl Visit {
@@ -83,7 +83,7 @@ impl Visit {
             sink: None,
             line: None,
             mirrored: None,
-            _held: held.into(),
+            held: held.into(),
             gate,
             caller,
             presence,

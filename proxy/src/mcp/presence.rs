@@ -10,13 +10,16 @@ use std::{
 
 use breakgate_policy::Json;
 use bytes::Bytes;
-
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::DropGuard;
 
-use super::{account::Account, message::Client, output::Output};
+use super::{
+    account::{Account, Held},
+    message::Client,
+    output::Output,
+};
 use crate::{clock::Seconds, store::Agent, upstream::Questions};
 
 const MOST_REQUESTS_UNDERWAY: usize = 1024;
@@ -55,8 +58,8 @@ pub struct SessionState {
     pub subscriptions: HashSet<String>,
     /// Ends the stream of notifications, so that a new one can replace it.
     pub stream: Option<DropGuard>,
-    /// On the legacy transport, the stream that carries every answer.
-    pub mailbox: Option<mpsc::Sender<Bytes>>,
+    /// On the legacy transport, the stream that carries every answer. Its request counts until it is taken.
+    pub mailbox: Option<mpsc::Sender<(Bytes, Arc<Held>)>>,
     pub has_ended: bool,
 }
 

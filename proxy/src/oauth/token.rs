@@ -58,7 +58,7 @@ pub async fn token(
     let mut response = match TokenRequest::read(gate.clone(), arrival, request).await {
         Ok(mut request) => match request.grant().await {
             Ok(answer) => {
-                request.arrival.note_agent();
+                request.agent.iter().for_each(|agent| request.arrival.note_agent(agent));
                 json_response(&answer)
             }
             Err(refusal) => refuse(refusal, request.agent.as_deref(), request.detail.as_deref()),

@@ -123,7 +123,7 @@ impl Wire {
             wire: self,
             id,
             profile: request.profile,
-            cancel: needs_word && (acts || request.method == "subscriptions/listen"),
+            cancel: needs_word && !matches!(request.method, "initialize" | "server/discover"),
         };
         if let Some(watch) = &request.extras.watch {
             self.inbox.watch(id, watch.clone());

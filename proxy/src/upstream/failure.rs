@@ -16,6 +16,9 @@ pub enum Failure {
     SessionGone,
     #[error("gave no usable answer: {0}. The call may have run, and was not sent again")]
     Lost(String),
+    /// It may have forgotten our session, or dislike the request.
+    #[error("answered 400; try again, in a new session")]
+    BadRequest,
     /// This one request was turned down before it ran.
     #[error("{0}")]
     Declined(String),
@@ -27,6 +30,19 @@ pub enum Failure {
 impl Failure {
     pub fn busy() -> Self {
         Self::Declined("is busy or still starting; try again".into())
+    }
+
+    /// For a later step of a call that has run, which must not be taken for one that never did.
+    pub fn after_a_call(self) -> Self {
+        match self {
+            Self::Lost(_) => self,
+            Self::SessionGone => Self::Lost("its session ended halfway".into()),
+            other => Self::Lost(format!("halfway, it {other}")),
+        }
+    }
+
+    pub fn ends_session(&self) -> bool {
+        self.is_outage() || matches!(self, Self::SessionGone | Self::BadRequest)
     }
 
     /// Whether the upstream as a whole is out of service, and not just one request.

@@ -70,8 +70,8 @@ impl Upstream {
             return Err(refusal);
         };
         let reader = async move {
-            while let Ok(Some(message)) = events.next().await {
-                inbox.receive(message, None);
+            while let Ok(Some(text)) = events.next_text().await {
+                inbox.receive_text(&text).await;
             }
             inbox.close().fail("its stream ended");
         };

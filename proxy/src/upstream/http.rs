@@ -97,11 +97,12 @@ impl HttpLink {
             // x64dbg sends some errors here and not on its stream, and the modern revision sends them with a 4xx.
             return match messages.next().await.ok().flatten().and_then(|message| ours(message).ok()) {
                 None if status.is_success() => Ok(None),
+                Some(Err(error)) if !error.message.to_lowercase().contains("session") => Ok(Some(Err(error))),
                 // Some servers say so of a session that they have forgotten.
                 _ if status == StatusCode::BAD_REQUEST
                     && (self.session_id.get().is_some() || self.mailbox.is_some()) =>
                 {
-                    Err(Failure::Unusable("it answered 400; try again, in a new session".into()))
+                    Err(Failure::BadRequest)
                 }
                 None => Err(Failure::Declined(format!("answered {status}. Check the path in its URL"))),
                 outcome => Ok(outcome),
@@ -113,7 +114,7 @@ impl HttpLink {
                     messages.finish();
                     return Ok(Some(outcome));
                 }
-                Err(other) => inbox.receive(other, Some(id)),
+                Err(other) => inbox.receive(other, Some(id)).await,
             }
         }
         Err(Failure::Lost("the reply ended without a result".into()))

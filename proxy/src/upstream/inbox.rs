@@ -10,6 +10,7 @@ use std::{
 
 use breakgate_policy::Json;
 use bytes::Bytes;
+use memchr::memmem;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast, mpsc, oneshot};
 
@@ -147,8 +148,17 @@ impl Inbox {
         self.waiting.lock().as_mut().map(|waiting| waiting.0.remove(&id));
     }
 
+    /// For a stream that many requests share, which a broken message must not end.
+    pub async fn receive_text(&self, text: &Bytes) {
+        match read_tolerantly(text) {
+            Ok(message) => self.receive(message, None).await,
+            // Servers print banners, and their targets' output, among their messages.
+            Err(cause) => tracing::debug!("{} sent what is no JSON-RPC: {cause}", self.upstream),
+        }
+    }
+
     /// `related` is the request on whose own stream the message came.
-    pub fn receive(&self, message: PeerMessage, related: Option<u64>) {
+    pub async fn receive(&self, message: PeerMessage, related: Option<u64>) {
         match message {
             PeerMessage::Response { id, outcome } => {
                 let id = id.as_integer().and_then(|id| u64::try_from(id).ok());
@@ -160,7 +170,11 @@ impl Inbox {
                 drop(self.outbox.try_send(wire::response(&id, &Ok("{}".into()))))
             }
             PeerMessage::Request { id, method, params } => self.asked(id, &method, &params, related),
-            PeerMessage::Notification { method, params } => drop(self.notified(&method, params, related)),
+            PeerMessage::Notification { method, params } => {
+                self.notified(&method, params, related);
+                // Listeners get their turn, so that a burst overflows no queue.
+                tokio::task::yield_now().await;
+            }
         }
     }
 
@@ -233,4 +247,25 @@ impl Inbox {
         let notice = Notice { agent: agent.cloned(), upstream: Some(self.upstream.clone()), method, params };
         self.notices.send(notice).ok().map(drop)
     }
+}
+
+/// What a server or its target prints without a line break ends up in front of the next message.
+fn read_tolerantly(line: &Bytes) -> Result<PeerMessage, String> {
+    PeerMessage::parse(line).or_else(|cause| {
+        let start =
+            memmem::find(line, br#"{"jsonrpc""#).or_else(|| memmem::find(line, br#"{""#)).ok_or(&cause)?;
+        PeerMessage::parse(&line.slice(start..)).or_else(|cause| {
+            // If it was meant as a response, its caller must not wait for another.
+            let after_key =
+                String::from_utf8_lossy(&line[memmem::find(line, br#""id":"#).ok_or(&cause)? + 5..])
+                    .into_owned();
+            let digits = after_key.trim_start().split(|c: char| !c.is_ascii_digit()).next();
+            let id: u64 = digits.and_then(|id| id.parse().ok()).ok_or(&cause)?;
+            let error = RpcError::new(
+                code::UNREACHABLE,
+                format!("The debugger's reply is not valid JSON ({cause}). The call may have run."),
+            );
+            Ok(PeerMessage::Response { id: id.into(), outcome: Err(error) })
+        })
+    })
 }

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use memchr::memmem;
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
@@ -16,7 +15,7 @@ use crate::{
     config::ChildEndpoint,
     process::{Child, Pipes},
     text::{cut, printable},
-    wire::{LARGEST_REPLY, Lines, PeerMessage, RpcError, code},
+    wire::{LARGEST_REPLY, Lines},
 };
 
 /// How long a child has to end by itself once its input is closed.
@@ -93,39 +92,14 @@ async fn converse(
     let read = async {
         let mut lines = Lines::new(reader, LARGEST_REPLY);
         while let Some(line) = lines.next().await {
-            match line.map(|line| read_line(&line)) {
-                Ok(Ok(message)) => inbox.receive(message, None),
-                // Servers print banners, and their targets' output, among their messages.
-                Ok(Err(cause)) => {
-                    tracing::debug!("{} wrote a line that is no JSON-RPC: {cause}", inbox.upstream)
-                }
+            match line {
+                Ok(line) => inbox.receive_text(&line).await,
                 // There is no telling whose response it was.
                 Err(too_long) => inbox.take_waiting().fail(&too_long.to_string()),
             }
         }
     };
     tokio::select! { _ = write => {}, () = read => {} }
-}
-
-/// What a server or its target prints without a line break ends up in front of the next message.
-fn read_line(line: &Bytes) -> Result<PeerMessage, String> {
-    PeerMessage::parse(line).or_else(|cause| {
-        let start =
-            memmem::find(line, br#"{"jsonrpc""#).or_else(|| memmem::find(line, br#"{""#)).ok_or(&cause)?;
-        PeerMessage::parse(&line.slice(start..)).or_else(|cause| {
-            // If it was meant as a response, its caller must not wait for another.
-            let after_key =
-                String::from_utf8_lossy(&line[memmem::find(line, br#""id":"#).ok_or(&cause)? + 5..])
-                    .into_owned();
-            let digits = after_key.trim_start().split(|c: char| !c.is_ascii_digit()).next();
-            let id: u64 = digits.and_then(|id| id.parse().ok()).ok_or(&cause)?;
-            let error = RpcError::new(
-                code::UNREACHABLE,
-                format!("The debugger's reply is not valid JSON ({cause}). The call may have run."),
-            );
-            Ok(PeerMessage::Response { id: id.into(), outcome: Err(error) })
-        })
-    })
 }
 
 async fn last_line(stderr: impl AsyncRead + Unpin) -> String {

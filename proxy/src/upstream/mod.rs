@@ -78,6 +78,8 @@ pub struct Upstream {
     in_modern_lane: Arc<ArcSwapOption<session::ServerInfo>>,
     /// Why it is out of service, and when that was last found.
     outage: Mutex<Option<(Failure, Instant)>>,
+    /// Why `on_start` stopped halfway, if it can't be tried afresh.
+    failed_start: Mutex<Option<String>>,
 }
 
 impl Upstream {
@@ -98,6 +100,7 @@ impl Upstream {
             sessions: Default::default(),
             in_modern_lane: Arc::default(),
             outage: Mutex::default(),
+            failed_start: Mutex::default(),
         }))
     }
 
@@ -142,6 +145,7 @@ impl Upstream {
 
     /// Applies a new config for the same endpoint, or pins that the operator has changed.
     pub fn reconsider(&self, config: Arc<UpstreamConfig>) -> Result<()> {
+        self.failed_start.lock().take_if(|_| !Arc::ptr_eq(&config, &self.view.load().config));
         self.view.store(Arc::new(View::new(config, self.view().listing.clone(), &self.around.store)?));
         Ok(())
     }
@@ -174,10 +178,14 @@ impl Upstream {
 
     /// The agent's session, and a view that is no older than the upstream's last word of a change.
     pub async fn ready(&self, tenant: &Tenant) -> Result<(Arc<Session>, Arc<View>), Failure> {
+        // Read first, so that all calls that wait for one new session are told.
+        let last = self.last_session(tenant);
         if self.tools_are_stale.load(Relaxed) {
             Box::pin(self.refresh(Some(tenant))).await?;
         }
-        Ok((self.session(Some(tenant)).await?, self.view()))
+        let session = self.session(Some(tenant)).await?;
+        self.check_continuity(tenant, last, &session)?;
+        Ok((session, self.view()))
     }
 
     async fn list_tools(&self, session: &Session) -> Result<(), Failure> {

@@ -1,6 +1,9 @@
 //! Making a call, and the calls that the gate makes of its own accord: `on_start`, and a profile's set-up.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use breakgate_policy::{Class, Json, Permit, SetUp, ToolCall};
 
@@ -42,6 +45,23 @@ impl Upstream {
         if !session.is_alive() {
             return Err(Failure::SessionGone);
         }
+        let may_change = recorded.permit().class() != Class::Read;
+        session.changes.fetch_add(may_change.into(), Relaxed);
+        let answer = self.call_in_turn(session, view, recorded, turn, extras).await;
+        if answer.as_ref().is_err_and(|failure| !matches!(failure, Failure::Lost(_))) {
+            session.changes.fetch_sub(may_change.into(), Relaxed);
+        }
+        answer
+    }
+
+    async fn call_in_turn(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        view: &Arc<View>,
+        recorded: &Arc<Recorded>,
+        turn: &Turn,
+        extras: &Extras,
+    ) -> Result<Outcome, Failure> {
         if turn.0.is_none() {
             let answer = self.noting(session.call(recorded, view, extras).await);
             if recorded.permit().class() == Class::Host && !view.config.is_gate() {
@@ -63,7 +83,7 @@ impl Upstream {
             };
             tokio::select! {
                 outcome = upstream.call_and_set_up(&session, &view, &recorded, &extras) => outcome,
-                () = overdue => Err(Failure::SessionGone),
+                () = overdue => Err(Failure::Lost("it was cancelled".into())),
             }
         });
         self.noting(task.await.unwrap_or_else(|_| Err(Failure::Lost("the gate is stopping".into()))))
@@ -94,18 +114,35 @@ impl Upstream {
                 self.finish_own(&recorded, session.call(&recorded, view, &Extras::default())).await
             };
             // The classes no longer hold for this session.
-            set_up.await.inspect_err(|_| session.abandon())?;
+            set_up.await.inspect_err(|_| session.abandon()).map_err(Failure::after_a_call)?;
         }
         Ok(outcome)
     }
 
     pub(super) async fn run_on_start(&self, session: &Session) -> Result<(), Failure> {
         let view = self.view();
-        for call in view.config.on_start.iter().filter(|_| self.around.audit.is_some()) {
-            let recorded = self.record_own(&view, call.get_ref().clone(), "on_start").await?;
-            self.finish_own(&recorded, self.call_and_set_up(session, &view, &recorded, &Extras::default()))
-                .await?;
+        if view.config.on_start.is_empty() || self.around.audit.is_none() {
+            return Ok(());
         }
+        if let Some(cause) = self.failed_start.lock().clone() {
+            return Err(Failure::Unusable(format!(
+                "{cause}. Its `on_start` is not sent again until you restart the debugger or edit the config"
+            )));
+        }
+        // Without sessions, a second try would reach the debugger that has had the first.
+        let note = |cause| *self.failed_start.lock() = Option::filter(cause, |_| !session.can_be_private());
+        for call in &view.config.on_start {
+            let recorded = self.record_own(&view, call.get_ref().clone(), "on_start").await?;
+            note(Some(format!("{} did not finish", call.get_ref().name())));
+            let made = self
+                .finish_own(&recorded, self.call_and_set_up(session, &view, &recorded, &Extras::default()))
+                .await;
+            if let Err(Failure::Unusable(cause)) = &made {
+                note(Some(cause.clone()));
+            }
+            made?;
+        }
+        note(None);
         Ok(())
     }
 

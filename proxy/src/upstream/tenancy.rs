@@ -1,7 +1,10 @@
 //! Who has which session with an upstream: opening one, handing it over, and ending it.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -40,6 +43,8 @@ pub struct Sessions {
     common: tokio::sync::Mutex<Option<Arc<Session>>>,
     /// By enrolment.
     private: Mutex<HashMap<String, Seat>>,
+    /// For each enrolment, the `changes` of the session of its last call, which may have ended since.
+    last_called: Mutex<HashMap<String, Arc<AtomicUsize>>>,
 }
 
 struct Seat {
@@ -68,7 +73,7 @@ impl Upstream {
     /// The tenant's session, opened now if need be. With no tenant, the one that waits for the next.
     pub async fn session(&self, tenant: Option<&Tenant>) -> Result<Arc<Session>, Failure> {
         let (lane, agent) = (self.lane(tenant), tenant.map(|tenant| &*tenant.agent));
-        let Sessions { common, private } = &self.sessions[lane as usize];
+        let Sessions { common, private, .. } = &self.sessions[lane as usize];
         let own = || {
             let mut seats = private.lock();
             let seat = seats.get_mut(&agent?.session_owner).filter(|seat| seat.session.is_alive())?;
@@ -81,8 +86,10 @@ impl Upstream {
         if let Some(session) = own().or_else(shared) {
             return Ok(session);
         }
+        // Others' openings come first, and their time is no sign that the upstream is down.
+        let turn = Box::pin(tokio::time::timeout(OPENING_TIME, common.lock())).await;
+        let mut common = turn.map_err(|_| Failure::busy())?;
         let open = async {
-            let mut common = common.lock().await;
             if let Some(session) = own() {
                 return Ok(session);
             }
@@ -111,6 +118,35 @@ impl Upstream {
         let too_slow =
             |_| Err(Failure::Down(format!("it did not finish starting in {} s", OPENING_TIME.as_secs())));
         self.noting(tokio::time::timeout(OPENING_TIME, Box::pin(open)).await.unwrap_or_else(too_slow))
+    }
+
+    pub(super) fn last_session(&self, tenant: &Tenant) -> Option<Arc<AtomicUsize>> {
+        self.last_called(tenant).lock().get(&tenant.agent.session_owner).cloned()
+    }
+
+    /// A new session has the target of `on_start`, or none, and not what agents had made of the old one.
+    pub(super) fn check_continuity(
+        &self,
+        tenant: &Tenant,
+        last: Option<Arc<AtomicUsize>>,
+        session: &Session,
+    ) -> Result<(), Failure> {
+        if last.as_ref().is_some_and(|last| Arc::ptr_eq(last, &session.changes)) {
+            return Ok(());
+        }
+        self.last_called(tenant).lock().insert(tenant.agent.session_owner.clone(), session.changes.clone());
+        if last.is_some_and(|changes| changes.load(Relaxed) > 0) {
+            return Err(Failure::Declined(
+                "has started afresh since your last call, so its target or its state may differ. Nothing ran. \
+                 Check what is loaded, then call again"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
+    fn last_called(&self, tenant: &Tenant) -> &Mutex<HashMap<String, Arc<AtomicUsize>>> {
+        &self.sessions[self.lane(Some(tenant)) as usize].last_called
     }
 
     fn is_shared(&self, session: &Session) -> bool {
@@ -165,7 +201,10 @@ impl Upstream {
         let view = self.view();
         let is_hubs_own = view.config.is_gate() && agent.is_none();
         let start = async {
-            let session = self.shake_hands(&view, lane, agent).await?;
+            let session = self.shake_hands(&view, lane, agent).await.inspect_err(|failure| {
+                // Whatever listens there next has had no `on_start`.
+                self.failed_start.lock().take_if(|_| matches!(failure, Failure::Down(_)));
+            })?;
             if is_hubs_own {
                 session.give_to("");
             }
@@ -185,7 +224,7 @@ impl Upstream {
         // Whatever goes wrong this early keeps every agent out, and no call of theirs has run.
         let session = start.await.map_err(|failure: Failure| match failure {
             Failure::Lost(cause) => Failure::Unusable(format!("it did not start as an MCP server: {cause}")),
-            Failure::Declined(cause) => Failure::Unusable(format!("it {cause}")),
+            Failure::Declined(_) | Failure::BadRequest => Failure::Unusable(format!("it {failure}")),
             Failure::SessionGone => Failure::Unusable("it ended while it was starting".into()),
             outage => outage,
         })?;
@@ -201,13 +240,16 @@ impl Upstream {
     pub fn tend(self: &Arc<Self>, is_enrolled: impl Fn(&str) -> bool) {
         for sessions in &self.sessions {
             sessions.private.lock().retain(|agent, seat| is_enrolled(agent) && seat.session.is_alive());
+            sessions.last_called.lock().retain(|agent, _| is_enrolled(agent));
         }
         self.pool.iter().for_each(|pool| pool.close_idle());
         self.membership.close_idle();
-        // Starting a process costs more than knocking at a port, and a gate records each knock that it refuses.
+        // Starting a process or a target costs more than knocking at a port, and a gate records each knock that it refuses.
+        let repeats_calls =
+            !self.view.load().config.on_start.is_empty() && self.failed_start.lock().is_none();
         let pause = |failure: &Failure| match failure {
             _ if self.has_children() => 30,
-            Failure::Unusable(_) if self.pool.is_none() => 30,
+            Failure::Unusable(_) if self.pool.is_none() || repeats_calls => 30,
             _ => 1,
         };
         let is_due = self
@@ -229,7 +271,7 @@ impl Upstream {
 
     /// Ends every session. Returns whether a child process may still be winding down.
     pub fn close(&self) -> bool {
-        for Sessions { common, private } in &self.sessions {
+        for Sessions { common, private, .. } in &self.sessions {
             private.lock().clear();
             let _ = common.try_lock().map(|mut common| common.take());
         }

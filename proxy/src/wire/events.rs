@@ -31,7 +31,13 @@ impl Messages {
     }
 
     pub async fn next(&mut self) -> Result<Option<PeerMessage>, String> {
-        let text = if self.is_stream {
+        let parse =
+            |text| PeerMessage::parse(&text).map_err(|cause| format!("the reply is not JSON-RPC: {cause}"));
+        self.next_text().await?.map(parse).transpose()
+    }
+
+    pub async fn next_text(&mut self) -> Result<Option<Bytes>, String> {
+        Ok(if self.is_stream {
             loop {
                 match self.next_event().await? {
                     // Servers also send `endpoint` and `ping`.
@@ -41,10 +47,7 @@ impl Messages {
             }
         } else {
             Some(self.reply.bytes(LARGEST_REPLY).await?).filter(|body| !body.is_empty())
-        };
-        let parse =
-            |text| PeerMessage::parse(&text).map_err(|cause| format!("the reply is not JSON-RPC: {cause}"));
-        text.map(parse).transpose()
+        })
     }
 
     /// Reads to the end in the background, so that the connection can serve again.

@@ -11,7 +11,6 @@ pub use events::Messages;
 pub use lines::{Lines, TooLong};
 pub use pool::{Dial, Pool, Repeatable, Reply, SendError, send_once, send_once_over_tls};
 pub use rpc::{Outcome, PeerMessage, RpcError, code, notification, request, response, response_around};
-
 pub use spare::release_spare_buffers;
 
 /// The largest reply or event that is read.

@@ -7,6 +7,9 @@ use serde_json::value::RawValue;
 
 use super::repair::{may_hold_surrogate, repair};
 
+/// Hundreds can wait for a slow reader.
+const LARGEST_NOTIFICATION: usize = 256 << 10;
+
 pub mod code {
     pub const PARSE_ERROR: i64 = -32700;
     pub const INVALID_REQUEST: i64 = -32600;
@@ -81,7 +84,11 @@ impl PeerMessage {
         let id = tree(envelope.id)?;
         let outcome = match (envelope.method, envelope.result, envelope.error) {
             (Some(method), ..) if id == Json::Null => {
-                return Ok(Self::Notification { method, params: tree(envelope.params)? });
+                let params = match envelope.params {
+                    Some(raw) if raw.get().len() > LARGEST_NOTIFICATION => left_out(raw.get().len()),
+                    params => tree(params)?,
+                };
+                return Ok(Self::Notification { method, params });
             }
             (Some(method), ..) => {
                 return Ok(Self::Request {
@@ -100,6 +107,13 @@ impl PeerMessage {
         };
         Ok(Self::Response { id, outcome })
     }
+}
+
+/// Reads as a log message. Any other notification has then lost what names its recipient, or needs no params.
+fn left_out(size: usize) -> Json {
+    let words =
+        format!("A message of {size} bytes was left out. The gate passes on up to {LARGEST_NOTIFICATION}.");
+    Json::object([("level", "warning".into()), ("data", words.into())])
 }
 
 /// In valid JSON a line break can only be white space. Left in, it would end a stdio message or an event.

@@ -20,12 +20,18 @@ pub struct Home {
     folder: TempDir,
     /// For every command run here.
     pub env: Vec<(String, String)>,
+    /// A command that starts each of them.
+    pub launcher: Vec<String>,
 }
 
 impl Default for Home {
     fn default() -> Self {
         // A developer's own keyring stays out of it.
-        Self { folder: TempDir::new().unwrap(), env: vec![("BREAKGATE_NO_KEYRING".into(), "1".into())] }
+        Self {
+            folder: TempDir::new().unwrap(),
+            env: vec![("BREAKGATE_NO_KEYRING".into(), "1".into())],
+            launcher: Vec::new(),
+        }
     }
 }
 
@@ -52,8 +58,10 @@ impl Home {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(breakgate());
+        let mut words = self.launcher.iter().map(PathBuf::from).chain([breakgate()]);
+        let mut command = Command::new(words.next().unwrap());
         command
+            .args(words)
             .args(arguments)
             .env("BREAKGATE_HOME", self.path())
             .envs(self.env.iter().cloned())

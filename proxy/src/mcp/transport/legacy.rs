@@ -49,11 +49,11 @@ fn start_session(mut visit: Visit) -> Response {
         let message = tokio::select! {
             biased;
             _ = visit.gate.identity.taken_back(&visit.caller) => None,
-            answer = answers.recv() => answer,
+            answer = answers.recv() => answer.map(|(message, _)| message),
             () = visit.gate.stopping.cancelled() => {
                 // Each request under way has a sender of its own, so the stream ends with the last answer.
                 visit.presence.sessions.change(&visit.session, |state| state.mailbox = None);
-                answers.recv().await
+                answers.recv().await.map(|(message, _)| message)
             }
             message = visit.next_for_session(&mut notices) => Some(message),
         };
@@ -77,7 +77,7 @@ async fn deliver(mut visit: Visit, head: Parts, body: Bytes) -> Result<Response,
     let request = match receive(&visit, &head.headers, &body, false) {
         // Its client looks for the answer on the stream.
         Err(Rejection(StatusCode::OK, unknown)) => {
-            let _ = mailbox.try_send(wire::response(&unknown.id, &Err(unknown.error)));
+            let _ = mailbox.try_send((wire::response(&unknown.id, &Err(unknown.error)), visit.held.clone()));
             None
         }
         received => received?,
@@ -93,11 +93,12 @@ async fn deliver(mut visit: Visit, head: Parts, body: Bytes) -> Result<Response,
             visit.client = client;
             visit.presence.sessions.change(&visit.session, |state| state.client = Some(client));
         }
+        let held = visit.held.clone();
         let messages = Underway::start(visit, request, true).into_stream();
         tokio::spawn(async move {
             let mut messages = std::pin::pin!(messages.take_until(mailbox.closed()));
             while let Some(message) = messages.next().await
-                && mailbox.send(message).await.is_ok()
+                && mailbox.send((message, held.clone())).await.is_ok()
             {}
         });
     }

@@ -15,7 +15,7 @@ use http::{HeaderMap, HeaderValue, StatusCode, header, request::Parts};
 
 use super::{
     Visit,
-    account::{MOST_HELD, REQUEST_COST},
+    account::{MOST_HELD, REQUEST_COST, VALUE_COST},
     message::{self, Envelope, Malformed, Message},
 };
 use crate::{
@@ -42,6 +42,13 @@ fn reject(status: StatusCode, cause: impl Into<String>) -> Rejection {
     )
 }
 
+fn over_budget() -> Rejection {
+    let most = MOST_HELD >> 20;
+    let cause =
+        format!("this agent has {most} MiB of requests, streams and unread replies; read or close some");
+    reject(StatusCode::TOO_MANY_REQUESTS, cause)
+}
+
 /// Identity first, then the transport's own work. Host and Origin have been checked.
 async fn admit(
     gate: GateRef,
@@ -60,9 +67,9 @@ async fn admit(
     };
     let mut response = match caller {
         Ok(caller) => {
-            arrival.note_agent();
+            arrival.note_agent(&caller.agent);
             let presence = gate.presences.of(&caller.agent);
-            let mut held = presence.account.hold(0);
+            let held = presence.account.hold(0);
             let body = match held.add(REQUEST_COST) {
                 true => read_body(body, LARGEST_MESSAGE, BODY_TIME, |size| held.add(size)).await,
                 false => Err(StatusCode::TOO_MANY_REQUESTS),
@@ -85,13 +92,7 @@ async fn admit(
                             status,
                             format!("a message can be {} MiB at most", LARGEST_MESSAGE >> 20),
                         )),
-                        Err(status @ StatusCode::TOO_MANY_REQUESTS) => Err(reject(
-                            status,
-                            format!(
-                                "this agent has {} MiB of requests, streams and unread replies; read or close some",
-                                MOST_HELD >> 20
-                            ),
-                        )),
+                        Err(StatusCode::TOO_MANY_REQUESTS) => Err(over_budget()),
                         Err(status) => Err(reject(
                             status,
                             format!("the body did not arrive whole within {} s", BODY_TIME.as_secs()),
@@ -119,7 +120,6 @@ fn receive(
     claims_modern: bool,
 ) -> Result<Option<message::Request>, Rejection> {
     check_body_headers(headers)?;
-
     let message = message::parse(
         body,
         &Envelope { claims_modern, check_mirrored: &|mirrored| mirrored.check(headers) },
@@ -135,6 +135,9 @@ fn receive(
         Rejection(status, Box::new(malformed))
     })?;
     match message {
+        Message::Request(request) if !visit.held.add(request.values * VALUE_COST) => {
+            return Err(over_budget());
+        }
         Message::Request(request) => return Ok(Some(request)),
         Message::Cancel(id) => visit.cancel(Some(&id)),
         Message::Answer { id, outcome } => {

@@ -92,10 +92,8 @@ impl Session {
             {
                 opened.take();
                 let not_before = tokio::time::Instant::now() + REOPENING_PAUSE;
-                while let Ok(Some(message)) = messages.next().await {
-                    wire.inbox.receive(message, None);
-                    // Listeners get their turn, so that a burst from one upstream does not crowd out another's notices.
-                    tokio::task::yield_now().await;
+                while let Ok(Some(text)) = messages.next_text().await {
+                    wire.inbox.receive_text(&text).await;
                 }
                 tokio::time::sleep_until(not_before).await;
             }

@@ -6,7 +6,7 @@ use std::{
     borrow::Cow,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -55,6 +55,8 @@ pub struct Session {
     pub server: Arc<ServerInfo>,
     pub(super) lane: Lane,
     has_failed: AtomicBool,
+    /// How many of agents' calls may have changed its state. Whoever holds this also knows the session by it.
+    pub(super) changes: Arc<AtomicUsize>,
     /// Stops the session's tasks.
     ending: CancellationToken,
     listening: Mutex<Listening>,
@@ -83,6 +85,7 @@ impl Session {
             server: Arc::new(server),
             lane,
             has_failed: false.into(),
+            changes: Arc::default(),
             ending: CancellationToken::new(),
             listening: Mutex::default(),
             setting_up: Default::default(),
@@ -191,7 +194,7 @@ impl Session {
             .wire
             .exchange(Request { method, params, extras, is_modern: self.server.is_modern(), marked, profile })
             .await;
-        if answer.as_ref().is_err_and(|failure| failure.is_outage() || *failure == Failure::SessionGone) {
+        if answer.as_ref().is_err_and(Failure::ends_session) {
             self.abandon();
         }
         answer
