@@ -112,6 +112,18 @@ fn a_head_past_its_limit_and_a_body_that_never_comes_are_refused() {
 }
 
 #[test]
+fn a_connection_serves_on_after_a_refusal_that_came_before_its_body() {
+    let (_debugger, gate) = setting("");
+    let mut stream = sender(&gate)("POST /mcp", "Content-Length: 2\r\n\r\n");
+    assert_eq!(status(&mut stream), "401");
+    let next = format!("GET /.well-known/jwks.json HTTP/1.1\r\nHost: 127.0.0.1:{}", gate.port);
+    write!(stream, "{{}}{next}\r\nConnection: close\r\n\r\n").unwrap();
+    let mut rest = String::new();
+    let _ = stream.read_to_string(&mut rest);
+    assert_has(rest, "HTTP/1.1 200");
+}
+
+#[test]
 fn an_agent_that_reads_no_reply_slows_only_itself_and_ties_up_only_so_much() {
     let (debugger, gate) = setting("");
     let large = text_result(&"a".repeat(60 << 20)).to_string();

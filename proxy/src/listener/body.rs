@@ -8,7 +8,7 @@ use std::{
 
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
-use http::{Request, StatusCode, Version};
+use http::StatusCode;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
@@ -16,15 +16,9 @@ use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 const LARGEST_REST: usize = 64 << 10;
 const REST_TIME: Duration = Duration::from_secs(1);
 
-/// An HTTP/2 stream whose body is dropped unread is reset, and curl then reports that in place of the refusal.
-struct Drained(Option<Incoming>);
-
-pub(super) fn with_own_body(request: Request<Incoming>) -> Request<Body> {
-    match request.version() {
-        Version::HTTP_2 => request.map(|body| Body::new(Drained(Some(body)))),
-        _ => request.map(Body::new),
-    }
-}
+/// A body that is read to its end even if its request is refused first. Otherwise an HTTP/1.1 connection closes
+/// unannounced, and an HTTP/2 stream is reset, which curl reports in place of the refusal.
+pub(super) struct Drained(pub Option<Incoming>);
 
 impl hyper::body::Body for Drained {
     type Data = Bytes;

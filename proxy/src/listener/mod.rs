@@ -139,9 +139,9 @@ impl Server {
             place: place.into(),
             agents: self.agents.clone(),
         });
-        let service = hyper::service::service_fn(|request| {
+        let service = hyper::service::service_fn(|request: http::Request<_>| {
             let (server, connection) = (self.clone(), connection.clone());
-            let request = body::with_own_body(request);
+            let request = request.map(|body| axum::body::Body::new(body::Drained(Some(body))));
             async move {
                 Ok::<_, Infallible>(front::admit(&server.gate, &server.routes, connection, request).await)
             }
