@@ -259,7 +259,7 @@ fn a_broken_event_on_a_legacy_stream_fails_its_call_alone() {
     let gate = Gate::before(&debugger, "");
     let agent = gate.bearer("a", "viewer");
     let mut bystander = Events::of(agent.post(call("slow", json!({})).to_string()));
-    agent.call("broken", json!({})).is_rpc_error(-31001, "may have run");
+    agent.call("broken", json!({})).is_tool_error("may have run");
     assert_eq!(bystander.next().unwrap()["result"], text_result("whole"));
 }
 

@@ -58,6 +58,7 @@ fn an_edit_keeps_a_child_unless_its_command_changes() {
     assert!(gate.bearer("b", "mine").tools().contains(&"run".to_owned()));
     assert_has(agent.call("GetAllRegisters", json!({})).text(), "pc=0x1004");
     gate.edit_config(|config| config + "env = { A = 'b' }");
+    agent.call("StepInto", json!({})).is_tool_error("started afresh");
     assert_has(agent.call("GetAllRegisters", json!({})).text(), "pc=0x1000");
 }
 

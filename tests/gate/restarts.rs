@@ -37,6 +37,37 @@ fn each_agent_is_told_once_that_a_session_that_was_changed_has_started_afresh() 
 }
 
 #[test]
+fn a_call_that_was_approved_for_one_session_does_not_run_in_the_next() {
+    let debugger = Double::like("x64dbg");
+    let roles = "approval_wait = '20s'\nroles.careful = { extends = 'debugger', ask = ['StepOver'] }";
+    let gate = Gate::before(&debugger, roles);
+    let agent = gate.bearer("a", "careful");
+    agent.call("StepInto", json!({})).text();
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| agent.call("StepOver", json!({})));
+        let id = gate.waiting_call();
+        forget_last_session(&debugger, 404);
+        agent.call("Echo", json!({})).is_tool_error("started afresh");
+        gate.run(&["approve", &id, "--yes"]).ok();
+        waiting.join().unwrap().is_tool_error("started afresh");
+    });
+    assert_eq!(debugger.calls(), ["StepInto", "Echo"]);
+}
+
+#[test]
+fn an_edit_that_ends_the_sessions_is_told_of_also_to_a_reader_of_resources() {
+    let ida = Double::like("ida-pro-mcp").with_config("classes.annotate = ['touch']");
+    ida.tools.lock().unwrap().push(double::tool("touch"));
+    let gate = Gate::before(&ida, "");
+    let agent = gate.bearer("a", "analyst");
+    agent.call("touch", json!({})).text();
+    gate.edit_config(|config| config.replace("classes.", "shared = true\nclasses."));
+    gate.process.wait_for_line("is in force");
+    agent.ask("resources/read", json!({"uri": "ida://cursor"})).is_rpc_error(-31001, "started afresh");
+    assert!(ida.requests_of("resources/read").is_empty());
+}
+
+#[test]
 fn a_400_ends_only_a_session_that_it_may_be_about_and_is_no_outage() {
     let [one, two] = [(); 2].map(|()| Double::like("x64dbg"));
     one.on_only("GetPEB", |request, peer| {
@@ -55,6 +86,11 @@ fn a_400_ends_only_a_session_that_it_may_be_about_and_is_no_outage() {
     bob.call("Echo", json!({})).is_tool_error("Several instances");
     at_one("Echo").text();
     two.ran_nothing();
+
+    // What a restarted server of the TypeScript SDK says.
+    let error = json!({"code": -32000, "message": "Bad Request: Server not initialized"});
+    one.on_only("Echo", move |_, peer| peer.reply(400, "", json!({"id": null, "error": error}).to_string()));
+    at_one("Echo").is_tool_error("in a new session");
 }
 
 #[test]
@@ -69,7 +105,7 @@ fn a_call_is_not_sent_again_when_its_session_ends_before_its_set_up() {
 }
 
 #[test]
-fn an_on_start_that_failed_is_not_sent_again_to_the_same_debugger() {
+fn on_start_is_not_sent_again_to_the_same_debugger() {
     let mut debugger =
         Double::like("x64dbg").with_config("on_start = [{ tool = 'LoadBinary' }, { tool = 'run' }]");
     // It hands out no sessions, as the real one does not.
@@ -97,4 +133,10 @@ fn an_on_start_that_failed_is_not_sent_again_to_the_same_debugger() {
     debugger.start();
     agent.call("Echo", json!({})).text();
     assert_eq!(debugger.calls().len(), 7);
+
+    // The gate's session ends, and the debugger goes on.
+    debugger.on_only("GetPEB", |_, peer| peer.reply(401, "", ""));
+    agent.call("GetPEB", json!({})).is_tool_error("wants a token");
+    agent.call("Echo", json!({})).text();
+    assert_eq!(debugger.calls()[7..], ["GetPEB", "Echo"]);
 }

@@ -194,7 +194,7 @@ fn a_childs_reply_behind_stray_output_is_found_and_a_broken_one_fails_its_call()
     let gate = Gate::start(Home::default(), &["--", "sh", "-c", &script]);
     let agent = gate.bearer("a", "viewer");
     assert_has(agent.call("GetAllRegisters", json!({})).text(), "pc=0x1000");
-    agent.call("Disassemble", json!({})).is_rpc_error(-31001, "not valid JSON");
+    agent.call("Disassemble", json!({})).is_tool_error("not valid JSON");
 }
 
 #[cfg(unix)]

@@ -185,6 +185,29 @@ fn an_ida_that_opens_another_binary_is_another_instance() {
 }
 
 #[test]
+fn a_large_output_is_fetched_from_a_listed_worker_that_is_older_than_the_gate() {
+    if !in_own_network() {
+        return;
+    }
+    let (home, supervisor, outputs) = (machine(), Double::like("ida-pro-mcp"), Double::blank(None));
+    outputs.on(|_, peer| {
+        peer.reply(200, "", "the whole");
+        true
+    });
+    let worker = python(&peer("stand_in.py"), 13337, &outputs);
+    instance_file(&home, 13337, worker.id(), "a.exe", "worker");
+    let link = "http://127.0.0.1:13337/output/1.json";
+    let mut result = double::text_result(link);
+    result["_meta"] = json!({"ida_mcp": {"download_url": link}});
+    supervisor.answer("server_health", result);
+    home.write("breakgate.toml", supervisor.table("idalib"));
+    let gate = Gate::start(home, &[]);
+    let agent = gate.bearer("a", "viewer");
+    let read = json!({"output_id": agent.call("server_health", json!({})).text().split('"').nth(1).unwrap()});
+    assert_eq!(agent.call("gate_read_output", read).text(), "the whole");
+}
+
+#[test]
 fn another_program_on_the_port_of_x64dbg_is_neither_adopted_nor_sent_the_token() {
     if !in_own_network() {
         return;

@@ -61,8 +61,9 @@ pub async fn worker_at(port: u16) -> Option<HttpEndpoint> {
     let instance = instances()
         .into_iter()
         .find(|instance| instance.port == port && instance.backend.as_deref() == Some("worker"))?;
-    let program = programs(ProcessesToUpdate::Some(&[Pid::from_u32(instance.pid)])).pop()?;
-    Some(instance.run_by(&program, &sockets::listening().await.ok()?)?.endpoint)
+    let programs = programs(ProcessesToUpdate::Some(&[Pid::from_u32(instance.pid)]));
+    let sockets = sockets::listening().await.ok()?;
+    Some(programs.iter().find_map(|program| instance.run_by(program, &sockets))?.endpoint)
 }
 
 /// ida-mcp-server, by the script or module that Python runs.

@@ -88,7 +88,7 @@ fn program_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().trim_end_matches(".exe").to_owned()
 }
 
-/// Those that run as the gate's user.
+/// Those that run as the gate's user, and the gate itself.
 fn programs(which: ProcessesToUpdate<'_>) -> Vec<Program> {
     let Ok(mut system) = System::new() else { return Vec::new() };
     let details = ProcessRefreshKind::nothing()

@@ -24,10 +24,15 @@ impl Settings {
         let wanted = config.upstreams_with(found.unwrap_or_default());
         let mut upstreams = Vec::new();
         for wanted in &wanted {
-            let kept = old.iter().find(|upstream| {
-                upstream.view().name() == wanted.name && upstream.view().config.endpoint == wanted.endpoint
+            let namesake = old.iter().find(|upstream| upstream.view().name() == wanted.name);
+            upstreams.push(match namesake {
+                Some(kept) if kept.view().config.endpoint == wanted.endpoint => kept.clone(),
+                _ => {
+                    let new = Upstream::new(wanted.clone(), around.clone())?;
+                    namesake.inspect(|earlier| new.follow(earlier));
+                    new
+                }
             });
-            upstreams.push(kept.cloned().map_or_else(|| Upstream::new(wanted.clone(), around.clone()), Ok)?);
         }
         let absent = KINDS.into_iter().filter(|_| found.is_some()).map(|(kind, _)| {
             let nowhere = HttpEndpoint::at((Ipv4Addr::LOCALHOST, 0).into(), "/");

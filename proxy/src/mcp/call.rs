@@ -15,7 +15,7 @@ use super::{
 use crate::{
     audit::Event,
     protocol::{INSTANCE_ARGUMENT, OUTPUT_TOOL, mirror::Mirrored},
-    upstream::{Failure, View},
+    upstream::{Failure, History, View},
     wire::{Outcome, RpcError, code},
 };
 
@@ -102,8 +102,9 @@ impl Visit {
             behind_gate: instances::behind_gate(instance.as_ref()),
         };
         let (mut visit, mut approved, mut may_repeat) = (Cow::Borrowed(self), None, true);
+        let mut meant = member.upstream.last_session(&self.tenant());
         loop {
-            match visit.forward(target, &call, carried, approved).await {
+            match visit.forward(target, &call, carried, approved, &mut meant).await {
                 Ok(outcome) => return outcome,
                 // Nothing ran. It is judged anew, since another program may be answering now.
                 Err(Stop::Failed(Failure::SessionGone)) if std::mem::take(&mut may_repeat) => {}
@@ -140,9 +141,10 @@ impl Visit {
         asked: &ToolCall,
         carried: &Carried,
         approved: Option<Class>,
+        meant: &mut Option<History>,
     ) -> Result<Outcome, Stop> {
         let (audit, agent) = (&self.gate.audit, &*self.caller.agent);
-        let (session, view) = match member.upstream.ready(&self.tenant()).await {
+        let (session, view) = match member.upstream.ready(&self.tenant(), meant).await {
             Ok(ready) => ready,
             Err(failure) => return Ok(self.not_sent(asked, &failure.for_agent(member.view.name()).message)),
         };

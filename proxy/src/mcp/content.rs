@@ -172,8 +172,13 @@ impl Visit {
         carried: &Carried,
     ) -> Outcome {
         let Member { upstream, view, .. } = member;
-        let ask = async || {
-            let session = upstream.session(Some(&self.tenant())).await?;
+        let tenant = self.tenant();
+        let mut meant = upstream.last_session(&tenant);
+        let mut ask = async || {
+            let session = match query {
+                Query::ReadResource | Query::GetPrompt => upstream.ready(&tenant, &mut meant).await?.0,
+                _ => upstream.session(Some(&tenant)).await?,
+            };
             upstream
                 .noting(self.bridged(&session, view, subject, carried, Errand::Query(query, params)).await)
         };

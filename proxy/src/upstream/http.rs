@@ -95,9 +95,13 @@ impl HttpLink {
         };
         if self.mailbox.is_some() || !status.is_success() {
             // x64dbg sends some errors here and not on its stream, and the modern revision sends them with a 4xx.
-            return match messages.next().await.ok().flatten().and_then(|message| ours(message).ok()) {
+            let message = messages.next().await.ok().flatten();
+            let has_id = matches!(&message, Some(PeerMessage::Response { id, .. }) if *id != Json::Null);
+            return match message.and_then(|message| ours(message).ok()) {
                 None if status.is_success() => Ok(None),
-                Some(Err(error)) if !error.message.to_lowercase().contains("session") => Ok(Some(Err(error))),
+                Some(Err(error)) if has_id && !error.message.to_lowercase().contains("session") => {
+                    Ok(Some(Err(error)))
+                }
                 // Some servers say so of a session that they have forgotten.
                 _ if status == StatusCode::BAD_REQUEST
                     && (self.session_id.get().is_some() || self.mailbox.is_some()) =>

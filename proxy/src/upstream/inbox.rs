@@ -152,8 +152,13 @@ impl Inbox {
     pub async fn receive_text(&self, text: &Bytes) {
         match read_tolerantly(text) {
             Ok(message) => self.receive(message, None).await,
-            // Servers print banners, and their targets' output, among their messages.
-            Err(cause) => tracing::debug!("{} sent what is no JSON-RPC: {cause}", self.upstream),
+            Err(cause) => {
+                // Servers print banners, and their targets' output, among their messages.
+                tracing::debug!("{} sent what is no JSON-RPC: {cause}", self.upstream);
+                // If it was meant as a response, its caller must not wait for another.
+                let broken = Failure::Lost(format!("its reply is not valid JSON ({cause})"));
+                self.answer(apparent_id(text), Err(broken));
+            }
         }
     }
 
@@ -161,10 +166,7 @@ impl Inbox {
     pub async fn receive(&self, message: PeerMessage, related: Option<u64>) {
         match message {
             PeerMessage::Response { id, outcome } => {
-                let id = id.as_integer().and_then(|id| u64::try_from(id).ok());
-                if let Some(waiter) = id.and_then(|id| self.waiting.lock().as_mut()?.0.remove(&id)) {
-                    let _ = waiter.send(Ok(outcome));
-                }
+                self.answer(id.as_integer().and_then(|id| u64::try_from(id).ok()), Ok(outcome))
             }
             PeerMessage::Request { id, method, .. } if method == "ping" => {
                 drop(self.outbox.try_send(wire::response(&id, &Ok("{}".into()))))
@@ -175,6 +177,12 @@ impl Inbox {
                 // Listeners get their turn, so that a burst overflows no queue.
                 tokio::task::yield_now().await;
             }
+        }
+    }
+
+    fn answer(&self, id: Option<u64>, answer: Result<Outcome, Failure>) {
+        if let Some(waiter) = id.and_then(|id| self.waiting.lock().as_mut()?.0.remove(&id)) {
+            let _ = waiter.send(answer);
         }
     }
 
@@ -252,20 +260,14 @@ impl Inbox {
 /// What a server or its target prints without a line break ends up in front of the next message.
 fn read_tolerantly(line: &Bytes) -> Result<PeerMessage, String> {
     PeerMessage::parse(line).or_else(|cause| {
-        let start =
-            memmem::find(line, br#"{"jsonrpc""#).or_else(|| memmem::find(line, br#"{""#)).ok_or(&cause)?;
-        PeerMessage::parse(&line.slice(start..)).or_else(|cause| {
-            // If it was meant as a response, its caller must not wait for another.
-            let after_key =
-                String::from_utf8_lossy(&line[memmem::find(line, br#""id":"#).ok_or(&cause)? + 5..])
-                    .into_owned();
-            let digits = after_key.trim_start().split(|c: char| !c.is_ascii_digit()).next();
-            let id: u64 = digits.and_then(|id| id.parse().ok()).ok_or(&cause)?;
-            let error = RpcError::new(
-                code::UNREACHABLE,
-                format!("The debugger's reply is not valid JSON ({cause}). The call may have run."),
-            );
-            Ok(PeerMessage::Response { id: id.into(), outcome: Err(error) })
-        })
+        let start = memmem::find(line, br#"{"jsonrpc""#).or_else(|| memmem::find(line, br#"{""#));
+        PeerMessage::parse(&line.slice(start.ok_or(cause)?..))
     })
+}
+
+/// The id in what can't be parsed.
+fn apparent_id(line: &[u8]) -> Option<u64> {
+    const KEY: &[u8] = br#""id":"#;
+    let after_key = line[memmem::find(line, KEY)? + KEY.len()..].trim_ascii_start();
+    std::str::from_utf8(after_key.split(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
 }

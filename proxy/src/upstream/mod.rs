@@ -1,6 +1,7 @@
 //! The debuggers behind the gate. Only this module holds a client for one.
 
 mod adapter;
+mod continuity;
 mod failure;
 mod handshake;
 mod http;
@@ -30,6 +31,7 @@ pub use adapter::Extras;
 use anyhow::Result;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use breakgate_policy::Detection;
+pub use continuity::History;
 pub use failure::Failure;
 pub use inbox::{Notice, Questions, Watch};
 pub use lines::EXIT_TIME;
@@ -78,8 +80,9 @@ pub struct Upstream {
     in_modern_lane: Arc<ArcSwapOption<session::ServerInfo>>,
     /// Why it is out of service, and when that was last found.
     outage: Mutex<Option<(Failure, Instant)>>,
-    /// Why `on_start` stopped halfway, if it can't be tried afresh.
-    failed_start: Mutex<Option<String>>,
+    last_called: continuity::LastCalled,
+    /// For a server without sessions that has had `on_start`, how that went.
+    start_sent: Mutex<Option<Result<(), String>>>,
 }
 
 impl Upstream {
@@ -100,7 +103,8 @@ impl Upstream {
             sessions: Default::default(),
             in_modern_lane: Arc::default(),
             outage: Mutex::default(),
-            failed_start: Mutex::default(),
+            last_called: Default::default(),
+            start_sent: Mutex::default(),
         }))
     }
 
@@ -145,7 +149,9 @@ impl Upstream {
 
     /// Applies a new config for the same endpoint, or pins that the operator has changed.
     pub fn reconsider(&self, config: Arc<UpstreamConfig>) -> Result<()> {
-        self.failed_start.lock().take_if(|_| !Arc::ptr_eq(&config, &self.view.load().config));
+        self.start_sent
+            .lock()
+            .take_if(|sent| sent.is_err() && !Arc::ptr_eq(&config, &self.view.load().config));
         self.view.store(Arc::new(View::new(config, self.view().listing.clone(), &self.around.store)?));
         Ok(())
     }
@@ -156,7 +162,7 @@ impl Upstream {
     }
 
     /// Asks for the tool list again.
-    pub async fn refresh(&self, tenant: Option<&Tenant>) -> Result<(), Failure> {
+    pub async fn refresh(self: &Arc<Self>, tenant: Option<&Tenant>) -> Result<(), Failure> {
         // A hub opens an agent's session with a gate only for a call, since it may have a hundred gates.
         let tenant =
             tenant.filter(|_| !self.view.load().config.is_gate() || self.lane(tenant) == Lane::Modern);
@@ -174,18 +180,6 @@ impl Upstream {
             };
         self.is_lagging.store(false, Relaxed);
         listed
-    }
-
-    /// The agent's session, and a view that is no older than the upstream's last word of a change.
-    pub async fn ready(&self, tenant: &Tenant) -> Result<(Arc<Session>, Arc<View>), Failure> {
-        // Read first, so that all calls that wait for one new session are told.
-        let last = self.last_session(tenant);
-        if self.tools_are_stale.load(Relaxed) {
-            Box::pin(self.refresh(Some(tenant))).await?;
-        }
-        let session = self.session(Some(tenant)).await?;
-        self.check_continuity(tenant, last, &session)?;
-        Ok((session, self.view()))
     }
 
     async fn list_tools(&self, session: &Session) -> Result<(), Failure> {
@@ -264,6 +258,8 @@ impl Upstream {
         if let Err(failure) = &result
             && failure.is_outage()
         {
+            // Whatever listens there next has had no `on_start`.
+            self.start_sent.lock().take_if(|_| matches!(failure, Failure::Down(_)));
             let before = self.outage.lock().replace((failure.clone(), Instant::now()));
             if before.is_none_or(|(before, _)| before != *failure) {
                 tracing::warn!("{} {}", self.view().name(), printable(&failure.to_string()));

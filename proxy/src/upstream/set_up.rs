@@ -1,9 +1,6 @@
 //! Making a call, and the calls that the gate makes of its own accord: `on_start`, and a profile's set-up.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use breakgate_policy::{Class, Json, Permit, SetUp, ToolCall};
 
@@ -45,11 +42,11 @@ impl Upstream {
         if !session.is_alive() {
             return Err(Failure::SessionGone);
         }
-        let may_change = recorded.permit().class() != Class::Read;
-        session.changes.fetch_add(may_change.into(), Relaxed);
+        let changed = Some(&session.history).filter(|_| recorded.permit().class() != Class::Read);
+        changed.inspect(|history| history.note_change());
         let answer = self.call_in_turn(session, view, recorded, turn, extras).await;
         if answer.as_ref().is_err_and(|failure| !matches!(failure, Failure::Lost(_))) {
-            session.changes.fetch_sub(may_change.into(), Relaxed);
+            changed.inspect(|history| history.take_back_change());
         }
         answer
     }
@@ -124,25 +121,24 @@ impl Upstream {
         if view.config.on_start.is_empty() || self.around.audit.is_none() {
             return Ok(());
         }
-        if let Some(cause) = self.failed_start.lock().clone() {
-            return Err(Failure::Unusable(format!(
-                "{cause}. Its `on_start` is not sent again until you restart the debugger or edit the config"
-            )));
+        if let Some(sent) = self.start_sent.lock().clone() {
+            let advice = "Its `on_start` is not sent again until you restart the debugger or edit the config";
+            return sent.map_err(|cause| Failure::Unusable(format!("{cause}. {advice}")));
         }
         // Without sessions, a second try would reach the debugger that has had the first.
-        let note = |cause| *self.failed_start.lock() = Option::filter(cause, |_| !session.can_be_private());
+        let note = |outcome| *self.start_sent.lock() = Some(outcome).filter(|_| !session.can_be_private());
         for call in &view.config.on_start {
             let recorded = self.record_own(&view, call.get_ref().clone(), "on_start").await?;
-            note(Some(format!("{} did not finish", call.get_ref().name())));
+            note(Err(format!("{} did not finish", call.get_ref().name())));
             let made = self
                 .finish_own(&recorded, self.call_and_set_up(session, &view, &recorded, &Extras::default()))
                 .await;
             if let Err(Failure::Unusable(cause)) = &made {
-                note(Some(cause.clone()));
+                note(Err(cause.clone()));
             }
             made?;
         }
-        note(None);
+        note(Ok(()));
         Ok(())
     }
 

@@ -1,10 +1,7 @@
 //! Who has which session with an upstream: opening one, handing it over, and ending it.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -40,11 +37,9 @@ pub enum Lane {
 #[derive(Default)]
 pub struct Sessions {
     /// The session that all share, or else one that waits for the next agent. Held while one is opened.
-    common: tokio::sync::Mutex<Option<Arc<Session>>>,
+    common: Arc<tokio::sync::Mutex<Option<Arc<Session>>>>,
     /// By enrolment.
     private: Mutex<HashMap<String, Seat>>,
-    /// For each enrolment, the `changes` of the session of its last call, which may have ended since.
-    last_called: Mutex<HashMap<String, Arc<AtomicUsize>>>,
 }
 
 struct Seat {
@@ -71,15 +66,10 @@ impl Upstream {
     }
 
     /// The tenant's session, opened now if need be. With no tenant, the one that waits for the next.
-    pub async fn session(&self, tenant: Option<&Tenant>) -> Result<Arc<Session>, Failure> {
-        let (lane, agent) = (self.lane(tenant), tenant.map(|tenant| &*tenant.agent));
-        let Sessions { common, private, .. } = &self.sessions[lane as usize];
-        let own = || {
-            let mut seats = private.lock();
-            let seat = seats.get_mut(&agent?.session_owner).filter(|seat| seat.session.is_alive())?;
-            seat.last_used = Instant::now();
-            Some(seat.session.clone())
-        };
+    pub async fn session(self: &Arc<Self>, tenant: Option<&Tenant>) -> Result<Arc<Session>, Failure> {
+        let (lane, agent) = (self.lane(tenant), tenant.map(|tenant| &tenant.agent));
+        let common = &self.sessions[lane as usize].common;
+        let own = || self.own_session(lane, agent?);
         let shared = || {
             common.try_lock().ok()?.clone().filter(|session| session.is_alive() && self.is_shared(session))
         };
@@ -87,66 +77,59 @@ impl Upstream {
             return Ok(session);
         }
         // Others' openings come first, and their time is no sign that the upstream is down.
-        let turn = Box::pin(tokio::time::timeout(OPENING_TIME, common.lock())).await;
+        let turn = Box::pin(tokio::time::timeout(OPENING_TIME, common.clone().lock_owned())).await;
         let mut common = turn.map_err(|_| Failure::busy())?;
-        let open = async {
-            if let Some(session) = own() {
-                return Ok(session);
-            }
-            agent.map_or(Ok(()), |agent| self.make_room(agent))?;
-            // A session with a gate is opened in one agent's name, and can't be handed over.
-            let spare = if self.view().config.is_gate() && agent.is_some() { None } else { common.take() };
-            let session = match spare.filter(|session| session.is_alive()) {
-                Some(session) => session,
-                None => self.open(lane, agent).await?,
+        if let Some(session) = own() {
+            return Ok(session);
+        }
+        // In a task of its own, since a caller that goes away must not leave `on_start` half done.
+        let (upstream, agent) = (self.clone(), agent.cloned());
+        let opening = tokio::spawn(async move {
+            let seated =
+                tokio::time::timeout(OPENING_TIME, upstream.seat(lane, agent.as_deref(), &mut common));
+            let too_slow = |_| {
+                Err(Failure::Unusable(format!("it did not finish starting in {} s", OPENING_TIME.as_secs())))
             };
-            match agent.filter(|_| !self.is_shared(&session)) {
-                Some(agent) => {
-                    session.give_to(&agent.session_owner);
-                    let seat = Seat {
-                        session: session.clone(),
-                        account: agent.account.clone(),
-                        is_guest: is_guest(agent),
-                        last_used: Instant::now(),
-                    };
-                    private.lock().insert(agent.session_owner.clone(), seat);
-                }
-                None => *common = Some(session.clone()),
-            }
-            Ok(session)
-        };
-        let too_slow =
-            |_| Err(Failure::Down(format!("it did not finish starting in {} s", OPENING_TIME.as_secs())));
-        self.noting(tokio::time::timeout(OPENING_TIME, Box::pin(open)).await.unwrap_or_else(too_slow))
+            upstream.noting(seated.await.unwrap_or_else(too_slow))
+        });
+        opening.await.unwrap_or_else(|_| Err(Failure::busy()))
     }
 
-    pub(super) fn last_session(&self, tenant: &Tenant) -> Option<Arc<AtomicUsize>> {
-        self.last_called(tenant).lock().get(&tenant.agent.session_owner).cloned()
+    fn own_session(&self, lane: Lane, agent: &Agent) -> Option<Arc<Session>> {
+        let mut seats = self.sessions[lane as usize].private.lock();
+        let seat = seats.get_mut(&agent.session_owner).filter(|seat| seat.session.is_alive())?;
+        seat.last_used = Instant::now();
+        Some(seat.session.clone())
     }
 
-    /// A new session has the target of `on_start`, or none, and not what agents had made of the old one.
-    pub(super) fn check_continuity(
+    /// Gives the agent the session that waits, or a new one.
+    async fn seat(
         &self,
-        tenant: &Tenant,
-        last: Option<Arc<AtomicUsize>>,
-        session: &Session,
-    ) -> Result<(), Failure> {
-        if last.as_ref().is_some_and(|last| Arc::ptr_eq(last, &session.changes)) {
-            return Ok(());
+        lane: Lane,
+        agent: Option<&Agent>,
+        common: &mut Option<Arc<Session>>,
+    ) -> Result<Arc<Session>, Failure> {
+        agent.map_or(Ok(()), |agent| self.make_room(agent))?;
+        // A session with a gate is opened in one agent's name, and can't be handed over.
+        let spare = if self.view().config.is_gate() && agent.is_some() { None } else { common.take() };
+        let session = match spare.filter(|session| session.is_alive()) {
+            Some(session) => session,
+            None => self.open(lane, agent).await?,
+        };
+        match agent.filter(|_| !self.is_shared(&session)) {
+            Some(agent) => {
+                session.give_to(&agent.session_owner);
+                let seat = Seat {
+                    session: session.clone(),
+                    account: agent.account.clone(),
+                    is_guest: is_guest(agent),
+                    last_used: Instant::now(),
+                };
+                self.sessions[lane as usize].private.lock().insert(agent.session_owner.clone(), seat);
+            }
+            None => *common = Some(session.clone()),
         }
-        self.last_called(tenant).lock().insert(tenant.agent.session_owner.clone(), session.changes.clone());
-        if last.is_some_and(|changes| changes.load(Relaxed) > 0) {
-            return Err(Failure::Declined(
-                "has started afresh since your last call, so its target or its state may differ. Nothing ran. \
-                 Check what is loaded, then call again"
-                    .into(),
-            ));
-        }
-        Ok(())
-    }
-
-    fn last_called(&self, tenant: &Tenant) -> &Mutex<HashMap<String, Arc<AtomicUsize>>> {
-        &self.sessions[self.lane(Some(tenant)) as usize].last_called
+        Ok(session)
     }
 
     fn is_shared(&self, session: &Session) -> bool {
@@ -201,10 +184,7 @@ impl Upstream {
         let view = self.view();
         let is_hubs_own = view.config.is_gate() && agent.is_none();
         let start = async {
-            let session = self.shake_hands(&view, lane, agent).await.inspect_err(|failure| {
-                // Whatever listens there next has had no `on_start`.
-                self.failed_start.lock().take_if(|_| matches!(failure, Failure::Down(_)));
-            })?;
+            let session = self.shake_hands(&view, lane, agent).await?;
             if is_hubs_own {
                 session.give_to("");
             }
@@ -240,13 +220,12 @@ impl Upstream {
     pub fn tend(self: &Arc<Self>, is_enrolled: impl Fn(&str) -> bool) {
         for sessions in &self.sessions {
             sessions.private.lock().retain(|agent, seat| is_enrolled(agent) && seat.session.is_alive());
-            sessions.last_called.lock().retain(|agent, _| is_enrolled(agent));
         }
+        self.last_called.retain(is_enrolled);
         self.pool.iter().for_each(|pool| pool.close_idle());
         self.membership.close_idle();
         // Starting a process or a target costs more than knocking at a port, and a gate records each knock that it refuses.
-        let repeats_calls =
-            !self.view.load().config.on_start.is_empty() && self.failed_start.lock().is_none();
+        let repeats_calls = !self.view.load().config.on_start.is_empty() && self.start_sent.lock().is_none();
         let pause = |failure: &Failure| match failure {
             _ if self.has_children() => 30,
             Failure::Unusable(_) if self.pool.is_none() || repeats_calls => 30,
@@ -271,7 +250,7 @@ impl Upstream {
 
     /// Ends every session. Returns whether a child process may still be winding down.
     pub fn close(&self) -> bool {
-        for Sessions { common, private, .. } in &self.sessions {
+        for Sessions { common, private } in &self.sessions {
             private.lock().clear();
             let _ = common.try_lock().map(|mut common| common.take());
         }

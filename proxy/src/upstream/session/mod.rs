@@ -6,7 +6,7 @@ use std::{
     borrow::Cow,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Failure, Query, View,
+    Failure, History, Query, View,
     adapter::{Extras, Link, Request, Wire, in_passing},
     tenancy::Lane,
 };
@@ -55,8 +55,7 @@ pub struct Session {
     pub server: Arc<ServerInfo>,
     pub(super) lane: Lane,
     has_failed: AtomicBool,
-    /// How many of agents' calls may have changed its state. Whoever holds this also knows the session by it.
-    pub(super) changes: Arc<AtomicUsize>,
+    pub(super) history: History,
     /// Stops the session's tasks.
     ending: CancellationToken,
     listening: Mutex<Listening>,
@@ -85,7 +84,7 @@ impl Session {
             server: Arc::new(server),
             lane,
             has_failed: false.into(),
-            changes: Arc::default(),
+            history: History::default(),
             ending: CancellationToken::new(),
             listening: Mutex::default(),
             setting_up: Default::default(),
