@@ -47,7 +47,7 @@ impl fmt::Display for Verdict {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolCall {
     name: String,
-    arguments: Json,
+    arguments: Arc<Json>,
 }
 
 impl ToolCall {
@@ -68,12 +68,12 @@ impl ToolCall {
                 ));
             }
         }
-        Ok(Self { name, arguments })
+        Ok(Self { name, arguments: arguments.into() })
     }
 
     /// Removes an argument that is meant for the gate.
     pub fn take_argument(&mut self, name: &str) -> Option<Json> {
-        self.arguments.take(name)
+        Arc::make_mut(&mut self.arguments).take(name)
     }
 
     /// The same arguments for a tool of another name.

@@ -8,6 +8,7 @@ use std::{
 
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use http::StatusCode;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
@@ -81,5 +82,10 @@ pub async fn read_body(
         }
         Ok(whole.freeze())
     };
+    let mut read = std::pin::pin!(read);
+    // Most bodies come with their head, and need no timer.
+    if let Some(whole) = read.as_mut().now_or_never() {
+        return whole;
+    }
     tokio::time::timeout(time, read).await.unwrap_or(Err(StatusCode::REQUEST_TIMEOUT))
 }

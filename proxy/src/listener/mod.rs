@@ -4,6 +4,7 @@ mod body;
 mod front;
 mod lobby;
 mod routes;
+mod socket;
 mod urls;
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
@@ -155,7 +156,7 @@ impl Server {
         &self,
         mut stream: TcpStream,
         peer: SocketAddr,
-    ) -> Option<tokio_rustls::server::TlsStream<TcpStream>> {
+    ) -> Option<tokio_rustls::server::TlsStream<socket::Socket>> {
         let mut first = [0];
         stream.peek(&mut first).await.ok()?;
         let report = |cause: &str| self.gate.audit.turned_away(Event::Connect, None, cause, peer.into());
@@ -167,7 +168,7 @@ impl Server {
             let _ = stream.write_all(answer.as_bytes()).await;
             return None;
         }
-        let stream = self.tls.accept(stream).await.inspect_err(|error| {
+        let stream = self.tls.accept(socket::Socket(stream)).await.inspect_err(|error| {
             if let Some(cause) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
                 report(&explain_handshake(cause));
             }

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 pub const MOST_HELD: usize = 256 << 20;
 /// About what an open stream or a request takes, besides its message.
 pub const REQUEST_COST: usize = 32 << 10;
-/// About what one JSON value takes once it is parsed, with the copy that is judged. As text it can be two bytes.
+/// About what one JSON value takes at most once it is parsed. As text it can be two bytes.
 pub const VALUE_COST: usize = 96;
 
 #[derive(Default)]

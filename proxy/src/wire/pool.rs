@@ -129,8 +129,10 @@ async fn first_exchange(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request<Full<Bytes>>,
 ) -> hyper::Result<(Response<Incoming>, Connection)> {
-    let (mut connection, driver) =
-        http1::Builder::new().max_buf_size(LARGEST_READ).handshake(TokioIo::new(stream)).await?;
+    // Joining head and body costs less than the system's longer way for a `writev`.
+    let mut options = http1::Builder::new();
+    options.max_buf_size(LARGEST_READ).writev(false);
+    let (mut connection, driver) = options.handshake(TokioIo::new(stream)).await?;
     tokio::spawn(driver);
     Ok((connection.send_request(request).await?, connection))
 }
