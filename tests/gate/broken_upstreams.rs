@@ -173,6 +173,14 @@ fn a_list_in_a_broken_stream_is_filtered_or_fails() {
     }
 }
 
+#[track_caller]
+fn is_told_and_gets_a_new_session(client: &mut Connect, debugger: &Double) {
+    assert_has(client.call("list_sessions", json!({})), "started afresh");
+    client.text("list_sessions", json!({}));
+    let calls = debugger.requests_of("tools/call");
+    assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
+}
+
 #[test]
 fn a_cancelled_call_that_hangs_before_its_set_up_ends_its_session_and_the_next_call_gets_a_new_one() {
     let debugger = Double::like("gdb-mcp");
@@ -184,10 +192,7 @@ fn a_cancelled_call_that_hangs_before_its_set_up_ends_its_session_and_the_next_c
     wait_until("the call", || debugger.calls().len() == 1);
     client
         .send(&json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": hung}}));
-    assert_has(client.call("list_sessions", json!({})), "started afresh");
-    client.text("list_sessions", json!({}));
-    let calls = debugger.requests_of("tools/call");
-    assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
+    is_told_and_gets_a_new_session(&mut client, &debugger);
 }
 
 #[test]
@@ -218,10 +223,7 @@ fn a_call_that_gets_no_answer_before_its_set_up_ends_its_session() {
         let mut client = Connect::start(&gate.joined("a", "attacher"));
         let attach = json!({"name": "attach_to_pid", "arguments": {"pid": 1, "load_init": false}});
         assert_has(client.ask("tools/call", attach).to_string(), "may have run");
-        assert_has(client.call("list_sessions", json!({})), "started afresh");
-        client.text("list_sessions", json!({}));
-        let calls = debugger.requests_of("tools/call");
-        assert_ne!(calls[0].header("mcp-session-id"), calls[1].header("mcp-session-id"));
+        is_told_and_gets_a_new_session(&mut client, &debugger);
     }
 }
 

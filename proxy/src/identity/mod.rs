@@ -209,7 +209,7 @@ impl Identity {
         let (registry, now) = (self.registry(), clock::now());
         self.verified
             .lock()
-            .retain(|_, token| now < token.claims.exp && registry.standing(token, now).is_ok());
+            .retain(|_, token| token.check_time(now).is_ok() && registry.standing(token, now).is_ok());
     }
 
     /// Waits until [`Self::standing`] fails.

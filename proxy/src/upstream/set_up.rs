@@ -44,46 +44,22 @@ impl Upstream {
         }
         let changed = Some(&session.history).filter(|_| recorded.permit().class() != Class::Read);
         changed.inspect(|history| history.note_change());
-        let answer = self.call_in_turn(session, view, recorded, turn, extras).await;
-        if answer.as_ref().is_err_and(|failure| !matches!(failure, Failure::Lost(_))) {
-            changed.inspect(|history| history.take_back_change());
-        }
-        answer
-    }
-
-    async fn call_in_turn(
-        self: &Arc<Self>,
-        session: &Arc<Session>,
-        view: &Arc<View>,
-        recorded: &Arc<Recorded>,
-        turn: &Turn,
-        extras: &Extras,
-    ) -> Result<Outcome, Failure> {
-        if turn.0.is_none() {
-            let answer = self.noting(session.call(recorded, view, extras).await);
+        let answer = if turn.0.is_none() {
+            let answer = session.call(recorded, view, extras).await;
             if recorded.permit().class() == Class::Host && !view.config.is_gate() {
                 self.recheck_tools(session.clone());
             }
-            return answer;
+            answer
+        } else {
+            let (upstream, own_session, view, recorded, extras) =
+                (self.clone(), session.clone(), view.clone(), recorded.clone(), extras.clone());
+            let work = async move { upstream.call_and_set_up(&own_session, &view, &recorded, &extras).await };
+            see_through(session.clone(), turn.clone(), work).await
+        };
+        if answer.as_ref().is_err_and(|failure| !matches!(failure, Failure::Lost(_))) {
+            changed.inspect(|history| history.take_back_change());
         }
-        // In a task of its own: cancelling it would leave a debugger that is started and not set up.
-        let (upstream, session, view, recorded, extras) =
-            (self.clone(), session.clone(), view.clone(), recorded.clone(), extras.clone());
-        let turn = turn.clone();
-        let (_waits, caller) = tokio::sync::oneshot::channel::<()>();
-        let task = tokio::spawn(async move {
-            let _alone = turn;
-            let overdue = async {
-                let _ = caller.await;
-                tokio::time::sleep(UNWATCHED_TIME).await;
-                session.abandon();
-            };
-            tokio::select! {
-                outcome = upstream.call_and_set_up(&session, &view, &recorded, &extras) => outcome,
-                () = overdue => Err(Failure::Lost("it was cancelled".into())),
-            }
-        });
-        self.noting(task.await.unwrap_or_else(|_| Err(Failure::Lost("the gate is stopping".into()))))
+        self.noting(answer)
     }
 
     async fn call_and_set_up(
@@ -159,6 +135,28 @@ impl Upstream {
         let permit = Permit::from_config(call, &view.classifier, setting);
         audit.permitted(None, view.name(), permit).await.map_err(|error| Failure::Unusable(error.to_string()))
     }
+}
+
+/// In a task of its own: cancelling the work would leave a debugger that is started and not set up.
+async fn see_through(
+    session: Arc<Session>,
+    turn: Turn,
+    work: impl Future<Output = Result<Outcome, Failure>> + Send + 'static,
+) -> Result<Outcome, Failure> {
+    let (_waits, caller) = tokio::sync::oneshot::channel::<()>();
+    let task = tokio::spawn(async move {
+        let _alone = turn;
+        let overdue = async {
+            let _ = caller.await;
+            tokio::time::sleep(UNWATCHED_TIME).await;
+            session.abandon();
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            () = overdue => Err(Failure::Lost("it was cancelled".into())),
+        }
+    });
+    task.await.unwrap_or_else(|_| Err(Failure::Lost("the gate is stopping".into())))
 }
 
 fn steps_after<'a>(view: &'a View, called: &'a str) -> impl Iterator<Item = &'a SetUp> {
